@@ -1,0 +1,45 @@
+# Everything is installed into .tools/, so each target works alone on a bare machine.
+PYTHON ?= python3
+BIN := .tools/venv/bin
+export PATH := $(CURDIR)/$(BIN):$(CURDIR)/.tools/programs/bin:$(PATH):/usr/sbin
+
+.PHONY: demo test quick lint bench wasm
+
+demo: .tools/installed
+	$(BIN)/exeat demo
+
+test: lint .tools/system-installed
+	$(BIN)/pytest -n 2 --dist loadfile
+
+quick: .tools/dev-installed .tools/programs-installed
+	$(BIN)/pytest -q -n 2 --dist loadfile -m "not slow"
+
+lint: .tools/dev-installed .tools/programs-installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	opa test policies/rego
+	regal lint --disable-version-check policies/rego
+
+bench: .tools/dev-installed .tools/system-installed
+	$(BIN)/python -m bench $(ARGS)
+
+wasm: .tools/dev-installed .tools/programs-installed
+	$(BIN)/python scripts/build_wasm.py
+
+.tools/installed: pyproject.toml
+	$(PYTHON) scripts/setup.py venv
+	touch $@
+
+.tools/dev-installed: pyproject.toml
+	$(PYTHON) scripts/setup.py venv dev
+	touch $@ .tools/installed
+
+.tools/programs-installed: scripts/programs.txt
+	$(PYTHON) scripts/setup.py programs
+	touch $@
+
+.tools/system-installed: scripts/system-packages.sh
+	sh scripts/system-packages.sh
+	mkdir -p .tools && touch $@

@@ -1,0 +1,68 @@
+"""Patterns over slash-separated names: URL paths, repositories and git refs.
+
+`*` is one segment, or part of one as in `*.tgz`. `**` is any number of segments, or none.
+They are compiled here because `glob.match` in OPA's Wasm disagrees with OPA itself.
+"""
+
+import re
+
+MAX_PATTERN = 1024
+MAX_WILDCARDS = 16
+
+type Compiled = dict[str, str]
+
+_SPECIAL = re.compile(r"[\\.+*?()|\[\]{}^$]")  # to RE2 and to Python alike
+
+
+def check_pattern(pattern: str) -> str:
+    if len(pattern) > MAX_PATTERN or pattern.count("*") > MAX_WILDCARDS:
+        raise ValueError(f"a pattern has at most {MAX_PATTERN} characters and {MAX_WILDCARDS} *")
+    if any("**" in segment and segment != "**" for segment in pattern.split("/")):
+        raise ValueError(f"in {pattern!r}, ** must be a whole segment, as in /repos/acme/**")
+    return pattern
+
+
+def compile_pattern(pattern: str) -> Compiled:
+    """The form that the built-in Rego reads. `pattern` starts with a slash.
+
+    Wasm compiles a regular expression anew for each decision, so the two common shapes avoid one
+    and the rest are guarded by their literal prefix.
+    """
+    if "*" not in pattern:
+        return {"exact": pattern}
+    folder = pattern.removesuffix("/**")
+    if "*" not in folder:
+        return {"exact": folder, "below": folder + "/"}
+    return {"prefix": pattern.partition("*")[0].removesuffix("/"), "regex": _regex(pattern)}
+
+
+def covers(wide: str, narrow: str) -> bool:
+    """Whether all that `narrow` matches is matched by `wide`. May say no to a true but odd case."""
+    parts = narrow.split("/")
+    reached = {0}  # how many of narrow's segments wide's segments so far can account for
+    for segment in wide.split("/"):
+        if segment == "**":
+            reached = set(range(min(reached), len(parts) + 1))
+        else:
+            reached = {at + 1 for at in reached if at < len(parts) and _covers(segment, parts[at])}
+        if not reached:
+            return False
+    return len(parts) in reached
+
+
+def _covers(segment: str, part: str) -> bool:
+    return part != "**" and re.fullmatch(_segment_regex(segment), part) is not None
+
+
+def _regex(pattern: str) -> str:
+    body = "".join(
+        "(?:/.*)?" if segment == "**" else "/" + _segment_regex(segment)
+        for segment in pattern.split("/")[1:]
+    )
+    return f"(?s)^{body}$"
+
+
+def _segment_regex(segment: str) -> str:
+    if segment == "*":
+        return "[^/]+"
+    return "[^/]*".join(_SPECIAL.sub(r"\\\g<0>", literal) for literal in segment.split("*"))
