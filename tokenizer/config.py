@@ -14,8 +14,8 @@ from pydantic import AfterValidator, ConfigDict, Field, ValidationInfo, model_va
 
 from policies.hosts import Endpoint, HostPattern
 from policies.model import ONE_OR_MANY, Model, Seconds
+from tokenizer.secret import MAX_SECRET
 
-MAX_SECRET = 8192  # bytes; most servers refuse a longer header
 MIN_PLACEHOLDER_BITS = 64
 
 ALPHABETS = {
@@ -25,8 +25,9 @@ ALPHABETS = {
     "lower": string.digits + string.ascii_lowercase,
     "upper": string.digits + string.ascii_uppercase,
     "alphanumeric": string.digits + string.ascii_letters,
-    "base64url": string.digits + string.ascii_letters + "-_",
-    "base64": string.digits + string.ascii_letters + "+/",
+    # Letters and digits are valid base64, and no client escapes them.
+    "base64": string.digits + string.ascii_letters,
+    "base64url": string.digits + string.ascii_letters,
 }
 
 _VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]{0,127}")

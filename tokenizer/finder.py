@@ -1,0 +1,140 @@
+"""Finding one sandbox's placeholders, and anybody else's credentials, in a request."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+from policies.hosts import Endpoint
+from tokenizer.config import SecretConfig
+from tokenizer.credentials import (
+    AMBIGUOUS_PARAMETERS,
+    LOWER,
+    SEPARATORS,
+    WELL_KNOWN_HEADERS,
+    WELL_KNOWN_PARAMETERS,
+    Credential,
+    CredentialReader,
+    fold,
+    unescape,
+)
+from tokenizer.shapes import has_token_prefix
+
+type Header = tuple[bytes, bytes]
+
+MAX_REMEMBERED = 256  # findings for each sandbox
+MAX_REMEMBERED_BYTES = 4096  # of credentials in one finding
+
+_ODD_NAME = re.compile(rb";|(?:^|&)[^&=%\[]*+[%\[]")
+_INDEX = re.compile(rb"\[[0-9]*\]$")
+_NOBODY: frozenset[str] = frozenset()
+
+
+@dataclass(frozen=True, slots=True)
+class Found:
+    """The credentials of one request."""
+
+    secrets: tuple[str, ...] = ()
+    """Those whose placeholder stands in one of their declared places."""
+    misused: tuple[str, ...] = ()
+    """Of `secrets`, those that are not bound to this host and port."""
+    foreign: bool = False
+    """Whether this endpoint has a brokered secret, and the request has some other credential."""
+    headers: Mapping[Header, Credential] = field(default_factory=dict, repr=False)
+    parameters: Mapping[bytes, Credential] = field(default_factory=dict, repr=False)
+
+
+class Finder:
+    """Built for one configuration and one set of placeholders.
+
+    A secret in `withdrawn` has left the configuration. It is bound nowhere, so using it is misuse.
+    """
+
+    def __init__(
+        self,
+        configs: Mapping[str, SecretConfig],
+        placeholders: Mapping[str, str],
+        withdrawn: Mapping[str, SecretConfig],
+    ) -> None:
+        self.configs = configs
+        self._reader = CredentialReader(placeholders)
+        known = {**withdrawn, **configs}.items()
+        self._by_header = _index((h.lower(), name) for name, c in known for h in c.headers)
+        self._by_parameter = _index((p, name) for name, c in known for p in c.query)
+        self._headers = WELL_KNOWN_HEADERS.union(map(fold, self._by_header))
+        self._parameters = WELL_KNOWN_PARAMETERS.union(
+            AMBIGUOUS_PARAMETERS, map(fold, self._by_parameter)
+        )
+        self._remembered: dict[tuple[object, ...], Found] = {}
+
+    def find(self, endpoint: Endpoint, headers: Iterable[Header], query: bytes) -> Found:
+        """A client sends the same credentials again and again, so they are judged once."""
+        watched = self._headers
+        headers = [h for h in headers if h[0].translate(LOWER, SEPARATORS) in watched]
+        pairs = self._watched_pairs(query) if query else []
+        key = (endpoint, *headers, *pairs)
+        found = self._remembered.get(key)
+        if found is None:
+            found = self._judge(endpoint, headers, pairs)
+            if sum(len(n + v) for n, v in headers) + sum(map(len, pairs)) <= MAX_REMEMBERED_BYTES:
+                if len(self._remembered) >= MAX_REMEMBERED:
+                    self._remembered.clear()
+                self._remembered[key] = found
+        return found
+
+    def _watched_pairs(self, query: bytes) -> list[bytes]:
+        watched, pairs = self._parameters, query.split(b"&")
+        if _ODD_NAME.search(query):
+            return [p for p in pairs if any(name in watched for name, _ in _readings(p))]
+        return [p for p in pairs if p.partition(b"=")[0].translate(LOWER, SEPARATORS) in watched]
+
+    def _judge(self, endpoint: Endpoint, headers: list[Header], pairs: list[bytes]) -> Found:
+        read = self._reader.read
+        in_headers = {h: read(h[1], self._by_header.get(h[0].lower(), _NOBODY)) for h in headers}
+        in_query = {}
+        for pair in pairs:
+            name, _, value = pair.partition(b"=")
+            in_query[pair] = read(unescape(value), self._by_parameter.get(unescape(name), _NOBODY))
+
+        credentials = (*in_headers.values(), *in_query.values())
+        secrets = sorted({name for credential in credentials for name in credential.names})
+        bound = {name: c for name, c in self.configs.items() if c.is_bound_to(endpoint)}
+        return Found(
+            tuple(secrets),
+            tuple(name for name in secrets if name not in bound),
+            bool(bound) and self._has_foreign(list(bound.values()), in_headers, pairs),
+            {header: c for header, c in in_headers.items() if c.names},
+            {pair: c for pair, c in in_query.items() if c.names},
+        )
+
+    def _has_foreign(
+        self, bound: list[SecretConfig], headers: Mapping[Header, Credential], pairs: list[bytes]
+    ) -> bool:
+        """What another host's secret declares means nothing here."""
+        places = WELL_KNOWN_HEADERS.union(fold(h.encode()) for c in bound for h in c.headers)
+        if any(c.foreign and fold(name) in places for (name, _), c in headers.items()):
+            return True
+        places = WELL_KNOWN_PARAMETERS.union(fold(p.encode()) for c in bound for p in c.query)
+        return any(
+            (name in places or (name in AMBIGUOUS_PARAMETERS and has_token_prefix(value)))
+            and self._reader.read(value, _NOBODY).foreign
+            for pair in pairs
+            for name, value in _readings(pair)
+        )
+
+
+def _readings(pair: bytes) -> list[tuple[bytes, bytes]]:
+    """Each folded name and value that a server may see: some split at `;`, or take `name[]`."""
+    readings = []
+    for piece in {pair, *pair.split(b";")}:
+        name, _, value = piece.partition(b"=")
+        name, value = fold(unescape(name)), unescape(value)
+        readings += (name, value), (_INDEX.sub(b"", name), value)
+    return readings
+
+
+def _index(places: Iterable[tuple[str, str]]) -> dict[bytes, frozenset[str]]:
+    names = defaultdict(set)
+    for place, name in places:
+        names[place.encode()].add(name)
+    return {place: frozenset(secrets) for place, secrets in names.items()}

@@ -1,0 +1,57 @@
+"""Searching bytes for many literals at once, at a cost that does not grow with their number."""
+
+import math
+import string
+from collections.abc import Iterable
+
+MAX_LITERAL = 512  # a longer one is sought in pieces, which bounds what a stream holds back
+
+_TOKEN = (string.ascii_letters + string.digits + "-._~+/=%\\").encode()
+_OTHER_KINDS = (string.punctuation.encode(), b" ", bytes(range(0x80, 0x100)))
+
+type Span = tuple[int, int]
+
+
+class Matcher:
+    """Vectorscan, over a fixed set of literals. One thread at a time may use it."""
+
+    def __init__(self, literals: Iterable[bytes]) -> None:
+        pieces = list({piece for literal in literals for piece in _pieces(literal)})
+        self._database = None
+        self._characters = b""
+        if pieces:
+            import hyperscan
+
+            self._database = hyperscan.Database()
+            # A match reports its id and its end. With the length as id, that gives its start.
+            self._database.compile(pieces, ids=list(map(len, pieces)), literal=True)
+            unusual = set(b"".join(pieces).translate(None, _TOKEN))
+            self._characters = _TOKEN + b"".join(k for k in _OTHER_KINDS if unusual & set(k))
+
+    def spans(self, data: bytes) -> list[Span]:
+        """Every match, overlapping ones included."""
+        spans: list[Span] = []
+        if self._database is not None:
+            self._database.scan(data, _note_match, 0, spans)
+        return spans
+
+    def undecided(self, data: bytes) -> int:
+        """How many bytes at the end might be the start of a match.
+
+        This looks only at the kind of each character. Were it to compare them with the secret, an
+        agent could guess a prefix, see whether it was delayed, and so learn a byte at a time.
+        """
+        end = data[1 - MAX_LITERAL :]
+        return len(end) - len(end.rstrip(self._characters))
+
+
+def _pieces(literal: bytes) -> list[bytes]:
+    """Of equal length, since a short remainder would match innocent text."""
+    size = len(literal)
+    count = math.ceil(size / MAX_LITERAL)
+    return [literal[size * n // count : size * (n + 1) // count] for n in range(count)]
+
+
+def _note_match(length: int, _start: int, end: int, _flags: int, spans: object) -> None:
+    assert isinstance(spans, list)
+    spans.append((end - length, end))

@@ -1,0 +1,92 @@
+"""The stand-ins that one sandbox holds in place of real secrets."""
+
+import asyncio
+from collections.abc import Iterable
+
+from policies.errors import ExeatError, Refusal
+from policies.hosts import Endpoint
+from tokenizer.config import SecretConfig, Shape
+from tokenizer.finder import Finder, Found, Header
+from tokenizer.secret import Secret
+from tokenizer.shapes import imitate, invent, looks_like_a_token
+from tokenizer.store import OUTAGES, SecretStore
+
+__all__ = ["Found", "Placeholders"]
+
+
+class Placeholders:
+    """Random, and good in this sandbox alone, so one that leaks is worth nothing."""
+
+    def __init__(self, store: SecretStore) -> None:
+        self._store = store
+        self._placeholders: dict[str, str] = {}
+        self._configs: dict[str, SecretConfig] = {}  # the last seen of each issued secret
+        self._finder = self._new_finder()
+
+    async def issue(self, names: Iterable[str]) -> list[str]:
+        """Give each secret a placeholder, unless it has one, and return warnings.
+
+        Raises `ExeatError`, and issues none, if a secret has a fault that waiting will not mend.
+        """
+        new = {name: self._config(name) for name in names if name not in self._placeholders}
+        self._check_variables(new)
+        outcomes = await asyncio.gather(*map(self._try_to_read, new))
+        issued, warnings = {}, []
+        for (name, config), outcome in zip(new.items(), outcomes, strict=True):
+            if isinstance(outcome, Secret):
+                issued[name] = invent(config.shape) if config.shape else imitate(outcome)
+            elif outcome.code in OUTAGES:
+                issued[name] = invent(config.shape or Shape())
+                warnings.append(f"{outcome.reason}; requests that need it fail until Vault is back")
+            else:
+                raise ExeatError(f"{outcome.reason} [{_shown(config.source)}]", outcome.hint)
+        self._placeholders = issued | self._placeholders  # a concurrent call may have come first
+        self._configs |= new
+        self._finder = self._new_finder()
+        return warnings
+
+    def of(self, name: str) -> str:
+        return self._placeholders[name]
+
+    def environment(self) -> dict[str, str]:
+        configs = self._store.configs
+        return {configs[n].env: text for n, text in self._placeholders.items() if n in configs}
+
+    def find(self, endpoint: Endpoint, headers: Iterable[Header], query: bytes) -> Found:
+        if self._finder.configs is not self._store.configs:
+            self._finder = self._new_finder()
+        return self._finder.find(endpoint, headers, query)
+
+    def _new_finder(self) -> Finder:
+        configs = self._store.configs
+        self._configs = {name: configs.get(name, last) for name, last in self._configs.items()}
+        return Finder(configs, self._placeholders, withdrawn=self._configs)
+
+    def _config(self, name: str) -> SecretConfig:
+        if name not in self._store.configs:
+            raise ExeatError(f"no secret named {name} is configured", "define it under secrets:")
+        return self._store.configs[name]
+
+    def _check_variables(self, new: dict[str, SecretConfig]) -> None:
+        owners: dict[str, str] = {}
+        for name, config in self._store.configs.items():
+            held = name in new or name in self._placeholders
+            if held and owners.setdefault(config.env, name) != name:
+                raise ExeatError(
+                    f"secrets {owners[config.env]} and {name} both set {config.env} in one sandbox",
+                    "give each its own env",
+                )
+
+    async def _try_to_read(self, name: str) -> Secret | Refusal:
+        try:
+            return await self._store.get(name)
+        except Refusal as refusal:
+            return refusal
+
+
+def _shown(source: str) -> str:
+    """`env:$TOKEN`, expanded by a shell or a template, is the secret itself."""
+    kind, _, rest = source.partition(":")
+    if looks_like_a_token(rest.rpartition("/")[2].encode()):
+        return f"its {kind}: source looks like a token, and is not shown"
+    return source
