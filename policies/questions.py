@@ -1,0 +1,82 @@
+"""What the policy is asked, and what it answers."""
+
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+from policies.errors import Code
+from policies.grants import Grant
+
+type Protocol = Literal["https", "http", "tcp", "tls"]
+
+TUNNELS = ("tcp", "tls")
+
+
+class RefUpdate(NamedTuple):
+    ref: str
+    action: Literal["create", "update", "delete"]
+
+
+class Git(NamedTuple):
+    """A request of git's HTTP protocol. `other` is its old, file by file form."""
+
+    repo: str
+    service: Literal["fetch", "push", "other"]
+    method: str  # the one that git uses for this step
+    updates: tuple[RefUpdate, ...] | None = ()  # None: a push whose refs could not be read
+
+
+class Question(NamedTuple):
+    """All that a policy can read of a request, and so also the key of the decision cache.
+
+    `methods` and `paths` hold every reading, the plain one first. A tunnel has one empty of each.
+    """
+
+    protocol: Protocol
+    host: str
+    port: int
+    methods: tuple[str, ...] = ("",)
+    paths: tuple[str, ...] = ("",)
+    secrets: tuple[str, ...] = ()
+    foreign: bool = False  # carries a credential that the sidecar did not issue
+    git: Git | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Subject:
+    """Who is asking: each link's name and grant, root first, and where the agent runs."""
+
+    links: tuple[tuple[str, Grant], ...]
+    project: str = ""
+    trust: str = "verified"
+    task: str | None = None
+    sandbox: str = ""
+    runtime: str = ""
+    launched_by: str = ""
+
+    def path(self, through: int | None = None) -> str:
+        """The agent's path, or that of the link at index `through`."""
+        end = None if through is None else through + 1
+        return "/".join(name for name, _ in self.links[:end])
+
+
+type Why = Literal["allowed", "deny_rule", "secret", "credentials", "some_readings", "no_rule"]
+
+
+@dataclass(frozen=True, slots=True)
+class Verdict:
+    """What one link said. `rules` index its `allow` list, or its `deny` list for `deny_rule`."""
+
+    why: Why
+    rules: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Decision:
+    allow: bool
+    verdicts: tuple[Verdict, ...]
+    ranges: tuple[tuple[str, ...], ...] = ()
+    """A non-public address must lie in one range from each of these groups."""
+    objection: tuple[Code, tuple[str, ...]] | None = None
+    """Why the team's Rego refused what the chain allowed."""
+    detail: dict[str, Any] | None = None
+    """For the audit record."""
