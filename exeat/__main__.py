@@ -1,0 +1,7 @@
+"""`python -m exeat`."""
+
+import sys
+
+from exeat.cli import main
+
+sys.exit(main())

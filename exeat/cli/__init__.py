@@ -1,0 +1,128 @@
+"""The command line. Only the module of the chosen command is imported.
+
+A command's module has `add_arguments(parser)` and `run(args) -> int`. Its docstring opens its
+`--help`, and its `EXAMPLES`, if any, close it.
+"""
+
+import argparse
+import io
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from pathlib import Path
+from typing import NamedTuple
+
+from exeat.spelling import suggest
+from exeat.terminal import report
+from policies.errors import ExeatError
+
+ERROR = 2  # 1 is kept for answers: a denied request, a broken log
+
+
+class Command(NamedTuple):
+    module: str
+    summary: str
+    takes_config: bool = True
+
+
+COMMANDS = {
+    "demo": Command("demo", "Show the five promises against local servers", takes_config=False),
+    "init": Command("init", "Write a commented exeat.yaml"),
+    "run": Command("run", "Run a command in a sandbox behind the sidecar"),
+    "serve": Command("serve", "Run the sidecar alone, for a sandbox of your own"),
+    "check": Command("check", "Explain, link by link, whether a request would be allowed"),
+    "budget": Command("budget", "Show what each agent has spent"),
+    "audit": Command("audit", "List the recorded requests"),
+    "audit verify": Command("verify", "Prove that the audit log is whole"),
+    "revoke": Command("revoke", "Cut off an agent and its descendants, or undo that"),
+    "trust": Command("trust", "Accept a configuration that a sandbox could have written"),
+    "doctor": Command("doctor", "Check this machine and the configuration"),
+}
+
+_OVERVIEW = """\
+usage: exeat COMMAND [options]
+
+A deny-by-default sidecar proxy for AI agent sandboxes.
+
+commands:
+{commands}
+
+examples:
+  exeat run --allow example.com -- curl https://example.com
+  exeat init && exeat run --agent reviewer -- bash
+  exeat check --agent reviewer GET https://api.github.com/repos/acme/app
+
+`exeat COMMAND --help` lists a command's options, and `exeat --version` prints the version.
+"""
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # the locale may not be UTF-8
+    try:
+        try:
+            return _dispatch(list(sys.argv[1:] if argv is None else argv))
+        finally:
+            sys.stdout.flush()
+    except ExeatError as error:
+        report(error)
+        return ERROR
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except BrokenPipeError:
+        # As after `| head`. Python flushes once more on its way out, so give it somewhere to.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    except OSError as error:
+        about = f"{error.filename}: " if error.filename else ""
+        report(ExeatError(f"{about}{error.strerror or error}"))
+        return ERROR
+
+
+def parser_for(name: str) -> argparse.ArgumentParser:
+    command = COMMANDS[name]
+    module = import_module(f"exeat.cli.{command.module}")
+    examples = getattr(module, "EXAMPLES", "")
+    parser = argparse.ArgumentParser(
+        prog=f"exeat {name}",
+        description=module.__doc__,
+        epilog=f"examples:\n{examples}" if examples else None,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,  # an abbreviation that works today would break with the next flag
+    )
+    if command.takes_config:
+        parser.add_argument(
+            "-c", "--config", type=Path, metavar="FILE", help="default: ./exeat.yaml"
+        )
+    module.add_arguments(parser)
+    parser.set_defaults(_run=module.run)
+    return parser
+
+
+def _dispatch(words: list[str]) -> int:
+    if words[:1] == ["help"] and words[1:]:
+        words = [*words[1:], "--help"]
+    for length in (2, 1):
+        if (name := " ".join(words[:length])) in COMMANDS:
+            args = parser_for(name).parse_args(words[length:])
+            return int(args._run(args))
+    match words:
+        case ["--version" | "-V", *_]:
+            from exeat import __version__
+
+            print(f"exeat {__version__}")
+        case [] | ["--help" | "-h" | "help", *_]:
+            rows = (f"  {name:<14}{command.summary}" for name, command in COMMANDS.items())
+            print(_OVERVIEW.format(commands="\n".join(rows)), end="")
+        case [option, *_] if option.startswith("-"):
+            raise ExeatError(
+                "options follow the command",
+                "write the command first, as in `exeat audit verify -c FILE`",
+            )
+        case _:
+            raise ExeatError(
+                f"{words[0]!r} is not a command", suggest(words[0], COMMANDS, "commands")
+            )
+    return 0

@@ -1,0 +1,129 @@
+"""Loading `exeat.yaml`. A file is taken whole, or every problem in it is reported at once."""
+
+import hashlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from broker.config import check_agents
+from exeat.config import document
+from exeat.config.document import MAX_BYTES, Node, Problem
+from exeat.config.model import DEFAULT_FILE, VERSION, Config, ConfigFile, default_project
+from exeat.config.problems import failure, from_validation, problem_at
+from exeat.spelling import suggest
+from policies.errors import ExeatError
+from policies.units import format_size
+
+
+def load(path: str | os.PathLike[str] | None = None) -> Config:
+    """Read and check a configuration, `./exeat.yaml` by default. Raises `ExeatError`."""
+    path = Path(path or DEFAULT_FILE)
+    data = _read(path)
+    # The file itself may be a link whose target moves, as in a Kubernetes ConfigMap.
+    folder = path.absolute().parent.resolve()
+    try:
+        root, problems = document.read(data)
+        _check_version(root)
+    except document.Unreadable as error:
+        raise failure(path, [error.problem]) from None
+
+    mistyped = {problem.line for problem in problems}
+    try:
+        file = ConfigFile.model_validate(root.value, context={"folder": folder})
+    except ValidationError as error:
+        problems += [found for found in from_validation(error, root) if found.line not in mistyped]
+    problems += [found for found in _cross_check(root) if found.line not in mistyped]
+    if problems:
+        raise failure(path, problems)
+
+    return Config(
+        project=file.project or default_project(folder),
+        path=folder / path.name,
+        digest=hashlib.sha256(data).hexdigest(),
+        secrets=file.secrets,
+        agents=file.agents,
+        policy=file.policy,
+        upstream=file.upstream,
+        limits=file.limits,
+        warnings=tuple(check_agents(file.agents, file.secrets)),
+    )
+
+
+def _read(path: Path) -> bytes:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+    except FileNotFoundError:
+        near = (path.with_suffix(".yml"), path.with_name(f"{path.name}.txt"))
+        found = next(filter(Path.exists, near), None)
+        hint = f"rename {found}, or pass -c {found}" if found else ""
+        raise ExeatError(
+            f"there is no configuration at {path}",
+            hint or "write one with `exeat init`, or name yours with -c FILE",
+        ) from None
+    except IsADirectoryError:
+        raise ExeatError(
+            f"{path} is a folder", f"name the file: -c {path / DEFAULT_FILE}"
+        ) from None
+    except OSError as error:
+        raise ExeatError(f"can't read {path}: {error.strerror}") from None
+    if len(data) > MAX_BYTES:
+        raise ExeatError(f"{path} is over {format_size(MAX_BYTES)}, the limit for a configuration")
+    return data
+
+
+def _check_version(root: Node) -> None:
+    """First and alone, since a newer format's keys would all look like mistakes."""
+    if not isinstance(root.value, dict):
+        what = "is empty" if root.value is None else "is not keys and values"
+        raise document.Unreadable(root.line, f"the file {what}; `exeat init` writes a good start")
+    version = str(root.value.get("version") or VERSION).removesuffix(".0")
+    if version != str(VERSION):
+        newer = version.isdecimal() and len(version) < 6 and int(version) > VERSION
+        text = (
+            f"this file is version {version} and this exeat reads {VERSION}; upgrade exeat"
+            if newer
+            else f"write version: {VERSION}"
+        )
+        raise document.Unreadable(root.locate(["version"])[0], f"version: {text}")
+
+
+def _cross_check(root: Node) -> Iterator[Problem]:
+    """Names that refer to others. Read from the raw data, so as to be reported with the rest."""
+    secrets, agents = _mapping(root.value, "secrets"), _mapping(root.value, "agents")
+    for name in agents:
+        agent = _mapping(agents, name)
+        if isinstance(parent := agent.get("parent"), str) and parent not in agents:
+            hint = suggest(parent, (other for other in agents if other != name), "other agents")
+            text = f"there is no agent {parent!r}; {hint}"
+            yield problem_at(root, ("agents", name, "parent"), text)
+        held = agent.get("secrets")
+        owners: dict[str, str] = {}
+        for index, secret in enumerate(held if isinstance(held, list) else [held]):
+            location = ("agents", name, "secrets", index)
+            if not isinstance(secret, str):
+                continue
+            if secret not in secrets:
+                yield _no_such_secret(root, location, secret)
+            variable = _mapping(secrets, secret).get("env")
+            if isinstance(variable, str) and owners.setdefault(variable, secret) != secret:
+                text = f"{owners[variable]} and {secret} set the same variable; change one's env"
+                yield problem_at(root, location, text)
+
+    proxy = _mapping(_mapping(root.value, "upstream"), "proxy")
+    if isinstance(secret := proxy.get("credentials"), str) and secret not in secrets:
+        yield _no_such_secret(root, ("upstream", "proxy", "credentials"), secret)
+
+
+def _no_such_secret(root: Node, location: document.Location, name: str) -> Problem:
+    # The name is not repeated, since people paste a secret's value where its name belongs.
+    hint = suggest(name, _mapping(root.value, "secrets"), "secrets defined")
+    return problem_at(root, location, f"this is not the name of a secret; {hint}")
+
+
+def _mapping(parent: dict[str, Any], key: str) -> dict[str, Any]:
+    value = parent.get(key)
+    return value if isinstance(value, dict) else {}

@@ -1,0 +1,116 @@
+"""The whole configuration, put together from the parts that each package owns."""
+
+import hashlib
+import ipaddress
+import os
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import Field, ValidationError, model_validator
+
+from broker.config import AgentConfig
+from exeat.spelling import suggest
+from policies.config import PolicyConfig
+from policies.errors import ExeatError
+from policies.hosts import HostPattern, is_address
+from policies.model import Model, Name
+from sidecar.config import Limits, UpstreamConfig
+from tokenizer.config import SecretConfig
+
+VERSION = 1
+DEFAULT_FILE = Path("exeat.yaml")
+AD_HOC_AGENT = "ad-hoc"
+
+
+class ConfigFile(Model):
+    """The top level of the file."""
+
+    version: int
+    project: Name | None = None
+    secrets: dict[Name, SecretConfig] = Field(default_factory=dict)
+    agents: dict[Name, AgentConfig] = Field(default_factory=dict)
+    policy: PolicyConfig = Field(default_factory=PolicyConfig)
+    upstream: UpstreamConfig = Field(default_factory=UpstreamConfig)
+    limits: Limits = Field(default_factory=Limits)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _empty_sections(cls, data: dict[str, Any]) -> dict[str, Any]:
+        """A section whose lines are all commented out is the same as no section."""
+        known = cls.model_fields
+        return {key: value for key, value in data.items() if value is not None or key not in known}
+
+
+@dataclass(frozen=True, slots=True)
+class Config:
+    project: str
+    path: Path | None = None
+    digest: str = ""
+    """SHA-256, in hex, of the very bytes that were parsed."""
+    secrets: dict[str, SecretConfig] = field(default_factory=dict)
+    agents: dict[str, AgentConfig] = field(default_factory=dict)
+    policy: PolicyConfig = field(default_factory=PolicyConfig)
+    upstream: UpstreamConfig = field(default_factory=UpstreamConfig)
+    limits: Limits = field(default_factory=Limits)
+    warnings: tuple[str, ...] = ()
+
+    @classmethod
+    def ad_hoc(cls, hosts: Iterable[str]) -> Self:
+        """One agent that may reach `hosts`, in the working folder's project."""
+        rules = [_ad_hoc_rule(host) for text in hosts for host in _listed(text)]
+        try:
+            agent = AgentConfig.model_validate({"allow": rules})
+        except ValidationError as error:
+            raise ExeatError(f"--allow: {error.errors()[0]['msg']}") from None
+        return cls(default_project(Path.cwd()), agents={AD_HOC_AGENT: agent})
+
+    def choose_agent(self, name: str | None) -> str:
+        """The agent that `--agent` names. It may be left out when there is only one."""
+        where = self.path or "the configuration"
+        if name in self.agents or (name is None and len(self.agents) == 1):
+            return name or next(iter(self.agents))
+        if not self.agents:
+            raise ExeatError(f"{where} defines no agents", "add one under `agents:`")
+        if name is None:
+            raise ExeatError("name an agent with --agent", suggest("", self.agents, "agents"))
+        hint = suggest(name.rpartition("/")[2], self.agents, "agents")
+        raise ExeatError(f"{where} has no agent {name!r}", hint)
+
+    def agent_path(self, name: str) -> str:
+        """The names on the agent's chain, such as `lead/reviewer`."""
+        parent = self.agents[name].parent
+        return f"{self.agent_path(parent)}/{name}" if parent else name
+
+
+def default_project(folder: Path) -> str:
+    """The folder's name and a hash of where it is.
+
+    A project holds budgets, revocations and agents' homes. By name alone, a cloned repository
+    called `app` would share all three with your own `app`.
+    """
+    name = re.sub(r"[^A-Za-z0-9._-]+", "-", folder.name).strip("._-")[:40] or "project"
+    return f"{name}-{hashlib.sha256(os.fsencode(folder.resolve())).hexdigest()[:8]}"
+
+
+def _listed(text: str) -> list[str]:
+    return [text] if "/" in text else text.split(",")
+
+
+def _ad_hoc_rule(text: str) -> dict[str, Any]:
+    authority = re.split(r"[/?#]", text.strip().split("://", 1)[-1])[0].rpartition("@")[2]
+    try:
+        if "://" not in text and re.fullmatch(r"[0-9a-fA-F:.\[\]]+/[0-9]+", text):
+            raise ValueError(f"{text!r} is a range; name each host")
+        pattern = HostPattern.parse(authority)
+    except ValueError as error:
+        raise ExeatError(f"--allow: {error}", "write it like --allow api.github.com") from None
+    # Whoever types an address means it. A name gets no such trust: its owner picks the answer.
+    addresses = []
+    if pattern.host == "localhost":
+        addresses = ["127.0.0.1/32", "::1/128"]
+    elif is_address(pattern.host):
+        addresses = [str(ipaddress.ip_network(pattern.host))]
+    return {"host": str(pattern), "addresses": addresses}
