@@ -1,0 +1,108 @@
+"""What a child's grant claims beyond its parent's, in plain words.
+
+This is for warnings only. It never allows a request: Rego asks every link of the chain.
+"""
+
+import ipaddress
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import product
+from typing import get_args
+
+from policies.grants import AllowRule, Budget, GitRule, Grant, Window
+from policies.hosts import WEB_PORTS
+from policies.patterns import covers
+from policies.units import format_size
+
+_WINDOWS = get_args(get_args(Window)[0])  # shortest first
+
+
+def excess(child: Grant, parent: Grant) -> list[str]:
+    """Noun phrases, such as `POST /repos/** on api.github.com`. Empty when the child only narrows.
+
+    The parent's deny rules are left out: they bind the child without being repeated.
+    """
+    claims = [claim for rule in child.allow for claim in _rule(rule, parent.allow)]
+    claims += [f"the secret {name}" for name in child.secrets if name not in parent.secrets]
+    claims += _budget(child.budget, parent.budget)
+    return list(dict.fromkeys(claims))
+
+
+def _rule(rule: AllowRule, wider: Sequence[AllowRule]) -> Iterator[str]:
+    host = rule.pattern.host
+    on_host = [other for other in wider if other.pattern.matches(host)]
+    if not on_host:
+        yield "any public host" if host == "*" else f"the host {host}"
+        return
+    on_port = [[other for other in on_host if port in _ports(other)] for port in _ports(rule)]
+    for port, others in zip(_ports(rule), on_port, strict=True):
+        if others:
+            yield from _inside(rule, others)
+            yield from _addresses(rule, others)
+        elif rule.pattern.port or not any(on_port):  # a bare host is content with 443 or with 80
+            yield f"port {port} of {host}"
+
+
+def _ports(rule: AllowRule) -> tuple[int, ...]:
+    return (rule.pattern.port,) if rule.pattern.port else WEB_PORTS
+
+
+def _inside(rule: AllowRule, wider: Sequence[AllowRule]) -> Iterator[str]:
+    if rule.protocol != "http":
+        if not any(other.protocol in ("tcp", rule.protocol) for other in wider):
+            yield f"a {rule.protocol} tunnel to {rule.host}"
+        return
+    wider = [other for other in wider if other.protocol == "http"]
+    if rule.other_credentials and not any(other.other_credentials for other in wider):
+        yield f"other credentials on {rule.host}"
+    if rule.git:
+        yield from _git(rule.git, rule.host, wider)
+        return
+    methods: Iterable[str | None] = (None,) if rule.methods is None else rule.methods
+    for method, path in product(methods, ("/**",) if rule.paths is None else rule.paths):
+        if not any(_permits(other, method, path) for other in wider):
+            yield f"{method or 'any method'} to {'any path' if path == '/**' else path} on {rule.host}"
+
+
+def _permits(rule: AllowRule, method: str | None, path: str) -> bool:
+    return (
+        rule.git is None
+        and (rule.methods is None or method in rule.methods)
+        and (rule.paths is None or _any_covers(rule.paths, path))
+    )
+
+
+def _git(git: GitRule, host: str, wider: Sequence[AllowRule]) -> Iterator[str]:
+    for repo in git.repos:
+        # git's smart protocol is GET and POST below the repository, so plain rules can grant it.
+        if any(
+            all(any(_permits(other, method, path) for other in wider) for method in ("GET", "POST"))
+            for path in (f"/{repo}/**", f"/{repo}.git/**")
+        ):
+            continue
+        granted = [other.git for other in wider if other.git and _any_covers(other.git.repos, repo)]
+        if not granted:
+            yield f"the git repository {repo} on {host}"
+            continue
+        for ref in git.push:
+            if not any(_any_covers(other.push, ref) for other in granted):
+                yield f"a push to {ref} of {repo} on {host}"
+
+
+def _addresses(rule: AllowRule, wider: Sequence[AllowRule]) -> Iterator[str]:
+    granted = [ipaddress.ip_network(text) for other in wider for text in other.addresses]
+    for claimed in map(ipaddress.ip_network, rule.addresses):
+        if not any(claimed[0] in network and claimed[-1] in network for network in granted):
+            yield f"the addresses {claimed} for {rule.host}"
+
+
+def _budget(child: Budget | None, parent: Budget | None) -> Iterator[str]:
+    if child is None or parent is None or child.bytes is None or parent.bytes is None:
+        return
+    # 1 GB a month is a real limit under 100 MB a day; 1 GB an hour is not.
+    if child.bytes > parent.bytes and _WINDOWS.index(child.per) <= _WINDOWS.index(parent.per):
+        per = "in total" if child.per == "total" else f"per {child.per}"
+        yield f"a budget of {format_size(child.bytes)} {per}"
+
+
+def _any_covers(patterns: Iterable[str], narrow: str) -> bool:
+    return any(covers(pattern, narrow) for pattern in patterns)
