@@ -8,11 +8,11 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from broker.config import check_agents
+from broker.config import AgentError, check_agents
 from exeat.config import document
 from exeat.config.document import MAX_BYTES, Node, Problem
 from exeat.config.model import DEFAULT_FILE, VERSION, Config, ConfigFile, default_project
-from exeat.config.problems import failure, from_validation, problem_at
+from exeat.config.problems import describe, failure, from_validation, problem_at
 from exeat.spelling import suggest
 from policies.errors import ExeatError
 from policies.units import format_size
@@ -38,6 +38,12 @@ def load(path: str | os.PathLike[str] | None = None) -> Config:
     problems += [found for found in _cross_check(root) if found.line not in mistyped]
     if problems:
         raise failure(path, problems)
+    try:
+        excesses = check_agents(file.agents)
+    except AgentError as error:
+        text = f"{error.reason}; {error.hint}"
+        raise failure(path, [problem_at(root, ("agents", error.agent), text)]) from None
+    warnings = [Problem(root.locate(("agents", name))[0], "", text) for name, text in excesses]
 
     return Config(
         project=file.project or default_project(folder),
@@ -48,7 +54,7 @@ def load(path: str | os.PathLike[str] | None = None) -> Config:
         policy=file.policy,
         upstream=file.upstream,
         limits=file.limits,
-        warnings=tuple(check_agents(file.agents, file.secrets)),
+        warnings=tuple(describe(path, warning) for warning in warnings),
     )
 
 
