@@ -7,6 +7,7 @@ import math
 import re
 import string
 from collections.abc import Mapping
+from functools import lru_cache
 from pathlib import Path
 from typing import Annotated, Self
 
@@ -87,6 +88,11 @@ def _host(text: str) -> str:
     if pattern.host == "*":
         raise ValueError("* never carries a secret; name the hosts that may receive it")
     return str(pattern)
+
+
+@lru_cache(maxsize=1024)
+def _patterns(hosts: tuple[str, ...]) -> tuple[HostPattern, ...]:
+    return tuple(map(HostPattern.parse, hosts))
 
 
 def _header(text: str) -> str:
@@ -174,7 +180,7 @@ class SecretConfig(Model):
 
     @property
     def patterns(self) -> tuple[HostPattern, ...]:
-        return tuple(map(HostPattern.parse, self.hosts))
+        return _patterns(self.hosts)
 
     def is_bound_to(self, endpoint: Endpoint) -> bool:
         return any(

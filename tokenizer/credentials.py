@@ -41,7 +41,7 @@ _MARK = b"\n"  # stands for a placeholder; no header holds one
 _BASIC = re.compile(rb"([ \t]*basic[ \t]+)([A-Za-z0-9+/]+)=*[ \t]*", re.IGNORECASE)
 # A placeholder alone, after a scheme, or as in `Token token="..."`; or a scheme with no token.
 _ONLY_OURS = re.compile(
-    rb'[ \t]*(?:(?:[a-z][a-z-]{0,18}[ \t]+)?(?:[a-z_]{1,16}=)?("?)\n\1|bearer|token|basic)?[ \t]*',
+    rb'[ \t]*+(?:(?:[a-z][a-z-]{0,18} +)?(?:[a-z_]{1,16}=)?("?)\n\1|bearer|token|basic)?[ \t]*',
     re.IGNORECASE,
 )
 # What services ask for as the password when the token is the user name.

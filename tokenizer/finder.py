@@ -125,7 +125,7 @@ class Finder:
 
 def _readings(pair: bytes) -> list[tuple[bytes, bytes]]:
     """Each folded name and value that a server may see: some split at `;`, or take `name[]`."""
-    readings = []
+    readings: list[tuple[bytes, bytes]] = []
     for piece in {pair, *pair.split(b";")}:
         name, _, value = piece.partition(b"=")
         name, value = fold(unescape(name)), unescape(value)

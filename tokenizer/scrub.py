@@ -47,7 +47,7 @@ class Scrubber:
         values, value = self._values.setdefault(secret.name, {}), secret.reveal()
         if value not in values:
             self._matcher = None
-        values[value] = values.pop(value, None) or forms_of(value)  # the newest comes last
+        values[value] = values.pop(value, set()) or forms_of(value)  # the newest comes last
         if len(values) > MAX_VALUES:
             del values[next(iter(values))]
         self._latest[secret.name] = secret

@@ -14,6 +14,7 @@ import ssl
 import subprocess
 import urllib.request
 from pathlib import Path
+from urllib.parse import quote
 
 from tests.support.programs import free_port, program, wait_until
 
@@ -116,7 +117,7 @@ class VaultServer:
 
     def call(self, method, path, body=None):
         request = urllib.request.Request(
-            f"{self.address}/v1/{path}",
+            f"{self.address}/v1/{quote(path)}",
             None if body is None else json.dumps(body).encode(),
             {"X-Vault-Token": self.token},
             method=method,
