@@ -12,7 +12,7 @@ from broker.config import AgentError, check_agents
 from exeat.config import document
 from exeat.config.document import MAX_BYTES, Node, Problem
 from exeat.config.model import DEFAULT_FILE, VERSION, Config, ConfigFile, default_project
-from exeat.config.problems import describe, failure, from_validation, problem_at
+from exeat.config.problems import EMPTY, describe, failure, from_validation, problem_at
 from exeat.spelling import suggest
 from policies.errors import ExeatError
 from policies.units import format_size
@@ -98,7 +98,7 @@ def _check_version(root: Node) -> None:
 
 
 def _cross_check(root: Node) -> Iterator[Problem]:
-    """Names that refer to others. Read from the raw data, so as to be reported with the rest."""
+    """What no one part can see. Read from the raw data, so as to be reported with the rest."""
     secrets, agents = _mapping(root.value, "secrets"), _mapping(root.value, "agents")
     for name in agents:
         agent = _mapping(agents, name)
@@ -106,6 +106,10 @@ def _cross_check(root: Node) -> Iterator[Problem]:
             hint = suggest(parent, (other for other in agents if other != name), "other agents")
             text = f"there is no agent {parent!r}; {hint}"
             yield problem_at(root, ("agents", name, "parent"), text)
+        # A template that left one of these blank would otherwise lift a limit without a word.
+        for key in ("parent", "budget", "task_budget", "ttl"):
+            if key in agent and agent[key] is None:
+                yield problem_at(root, ("agents", name, key), EMPTY)
         held = agent.get("secrets")
         owners: dict[str, str] = {}
         for index, secret in enumerate(held if isinstance(held, list) else [held]):

@@ -14,6 +14,7 @@ from exeat.spelling import suggest
 from policies.errors import ExeatError
 
 MAX_SHOWN = 30
+EMPTY = "this is empty; fill it in or remove it"
 
 _MAPPING = "this must be keys and values; check the indentation, and the space after each colon"
 _LIST = "this must be a list, like [a, b]"
@@ -80,7 +81,7 @@ def _wording(detail: ErrorDetails) -> str:
             return f"the file must state its format; add version: {VERSION} at the top"
         return f"the key {location[-1]} is missing; add it"
     if detail["input"] is None:
-        return "this is empty; fill it in or remove it"
+        return EMPTY
     wording = _WORDING.get(kind, detail["msg"])
     for name, value in detail.get("ctx", {}).items():
         wording = wording.replace(f"{{{name}}}", str(value))

@@ -7,6 +7,7 @@ import pytest
 
 from exeat.config import Config, load
 from exeat.config.document import MAX_BYTES
+from exeat.config.model import ConfigFile
 from policies.errors import ExeatError
 
 CLEAN = """\
@@ -126,6 +127,8 @@ WRONG = [
     (edited("[github]", "[gihtub]"), r":15: agents.lead.secrets\[0\]: .*mean github\?"),
     (edited("    ttl: 90m", "    parent: reviewer"), r"lead.*reviewer"),
     (edited("    ttl: 90m", "    allow: []"), r":17: agents.lead.allow: .*already on line 10"),
+    (edited("parent: lead", "parent:"), r":19: agents.reviewer.parent: this is empty"),
+    (edited("{bytes: 50MB}", ""), r":16: agents.lead.budget: this is empty"),
     (edited("90m", "1:30"), r":17: agents.lead.ttl: '1:30' is not a duration"),
     (edited("50MB", "lots"), r":16: agents.lead.budget.bytes: .*like 500MB"),
     (edited("50MB", "1,500MB"), r":16: .*no comma in a number"),
@@ -262,3 +265,19 @@ def test_choosing_an_agent(read):
         config.choose_agent("reveiwer")
     with pytest.raises(ExeatError, match="the agents are lead, reviewer"):
         config.choose_agent(None)
+
+
+MANUAL = (Path(__file__).parents[2] / "docs/configuration.md").read_text()
+
+
+@pytest.mark.parametrize("example", re.findall(r"```yaml\n(.*?)```", MANUAL, re.S), ids=len)
+def test_the_manuals_examples_load_without_warnings(read, example):
+    assert read(example).warnings == ()
+
+
+def test_the_manual_has_every_key():
+    schema = ConfigFile.model_json_schema(mode="serialization")
+    models = [schema, *schema["$defs"].values()]
+    keys = {key for model in models for key in model.get("properties", ())}
+    assert {"other_credentials", "alphabet", "idle_timeout"} < keys
+    assert {key for key in keys if f"`{key}`" not in MANUAL} == set()
