@@ -17,23 +17,24 @@ class Matcher:
 
     def __init__(self, literals: Iterable[bytes]) -> None:
         pieces = list({piece for literal in literals for piece in _pieces(literal)})
+        self._lengths = list(map(len, pieces))
         self._database = None
         self._characters = b""
         if pieces:
             import hyperscan
 
             self._database = hyperscan.Database()
-            # A match reports its id and its end. With the length as id, that gives its start.
-            self._database.compile(pieces, ids=list(map(len, pieces)), literal=True)
+            # Literals that share an id take quadratic time to compile.
+            self._database.compile(pieces, ids=list(range(len(pieces))), literal=True)
             unusual = set(b"".join(pieces).translate(None, _TOKEN))
             self._characters = _TOKEN + b"".join(k for k in _OTHER_KINDS if unusual & set(k))
 
     def spans(self, data: bytes) -> list[Span]:
         """Every match, overlapping ones included."""
-        spans: list[Span] = []
+        matches: list[tuple[int, int]] = []
         if self._database is not None:
-            self._database.scan(data, _note_match, 0, spans)
-        return spans
+            self._database.scan(data, _note_match, 0, matches)
+        return [(end - self._lengths[piece], end) for piece, end in matches] if matches else []
 
     def undecided(self, data: bytes) -> int:
         """How many bytes at the end might be the start of a match.
@@ -52,6 +53,6 @@ def _pieces(literal: bytes) -> list[bytes]:
     return [literal[size * n // count : size * (n + 1) // count] for n in range(count)]
 
 
-def _note_match(length: int, _start: int, end: int, _flags: int, spans: object) -> None:
-    assert isinstance(spans, list)
-    spans.append((end - length, end))
+def _note_match(piece: int, _start: int, end: int, _flags: int, matches: object) -> None:
+    assert isinstance(matches, list)
+    matches.append((piece, end))
