@@ -45,18 +45,22 @@ class _Record:
     accepted: dict[str, str] = field(default_factory=dict)  # a digest for each path
 
 
-def require_trusted(config: Config, home: Path) -> None:
+def require_trusted(config: Config, home: Path, named: Path | None = None) -> None:
     """Raise unless the configuration, and the files that it names, are the user's own."""
     if config.path is None:
         return
-    digests = fingerprints(config)
+    digests = fingerprints(config, named)
     with _record(home) as record:
         doubted = _doubted(record, digests)
         record.accepted |= dict.fromkeys(map(str, doubted), _DISTRUSTED)
         if not doubted:
             record.accepted |= {str(path): digest for path, digest in digests.items()}
     if doubted:
-        option = "" if config.path == DEFAULT_FILE.absolute() else f" -c {config.path}"
+        option = (
+            ""
+            if (named or config.path) == DEFAULT_FILE.absolute()
+            else f" -c {named or config.path}"
+        )
         raise ExeatError(
             f"{doubted[0]} appeared or changed while a sandbox could write there",
             f"read it, then run `exeat trust{option}`",
@@ -81,8 +85,11 @@ def governing_paths(config: Config) -> list[Path]:
     return [path.absolute() for path in paths if path]
 
 
-def fingerprints(config: Config) -> dict[Path, str]:
-    """A digest of each governing file, and of each folder's list: a deleted rule is a change."""
+def fingerprints(config: Config, named: Path | None = None) -> dict[Path, str]:
+    """A digest of each governing file, and of each folder's list: a deleted rule is a change.
+
+    `named` is the path as the user wrote it, which may pass through links that a sandbox made.
+    """
     digests: dict[Path, str] = {}
     folders: set[str] = set()
     ahead = governing_paths(config)
@@ -101,9 +108,9 @@ def fingerprints(config: Config) -> dict[Path, str]:
         elif path.is_file():
             content = path.read_bytes()
         digests[path] = hashlib.sha256(content).hexdigest()
-    if config.path:
+    for path in filter(None, (config.path, named)):
         # What was parsed, which need not be what the file holds by now.
-        digests[config.path.absolute()] = config.digest
+        digests[path.absolute()] = config.digest
     return digests
 
 

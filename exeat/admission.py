@@ -1,0 +1,184 @@
+"""What of the launcher's files and variables is let into a sandbox."""
+
+import os
+import re
+import site
+import sys
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from pathlib import Path
+
+from exeat.config import Config, load
+from exeat.config.model import DEFAULT_FILE
+from exeat.links import real, route, within, within_any
+from exeat.runtimes.base import Mount, SandboxSpec
+from exeat.runtimes.view import SYSTEM_FOLDERS
+from exeat.trust import governing_paths
+from policies.errors import ExeatError
+from tokenizer.config import vault_files
+
+# How to talk to the user, and which installation of a tool they chose.
+PASSED_VARIABLES = re.compile(
+    r"TERM|COLORTERM|NO_COLOR|FORCE_COLOR|LANG|LANGUAGE|LC_(ALL|COLLATE|CTYPE|MESSAGES|NUMERIC|TIME)"
+    r"|TZ|CI|EDITOR|VISUAL|PAGER"
+    r"|VIRTUAL_ENV|CONDA_PREFIX|JAVA_HOME|GOROOT|PYENV_VERSION|RBENV_VERSION|RUSTUP_TOOLCHAIN"
+)
+_PACKAGES = ("exeat", "sidecar", "broker", "tokenizer", "policies")
+_KERNEL_FOLDERS = (Path("/proc"), Path("/sys"), Path("/dev"))
+_SHARED_BY_ALL = (*SYSTEM_FOLDERS, Path("/usr/local"), Path("/tmp"), Path("/var/tmp"), Path("/run"))
+_SHORTEST_SECRET = 8  # a shorter value turns up in other variables by chance
+
+
+def sandbox_spec(
+    config: Config, agent: str, mount_options: Iterable[str], home: Path, environ: Mapping[str, str]
+) -> SandboxSpec:
+    """The working folder is left out, and `workspace` is None, if it is no place to share."""
+    folder = Path.cwd()
+    secrets = {real(path): what for path, what in _secret_paths(config, home, environ).items()}
+    for path, what in secrets.items():
+        if within(folder, path):
+            raise ExeatError(f"the working folder is inside {what}", "run it from somewhere else")
+    workspace = Mount(folder, folder, writable=True) if _is_project(folder, environ) else None
+    mounts = {mount.target: mount for mount in (_mount(text, workspace) for text in mount_options)}
+    for mount in mounts.values():
+        _check_exposure(mount, secrets)
+    workspace = mounts.pop(folder, workspace)
+    own_home = real(home) / "homes" / config.project / agent
+    home.mkdir(mode=0o700, parents=True, exist_ok=True)
+    (home / "homes").mkdir(mode=0o700, exist_ok=True)
+    own_home.mkdir(mode=0o700, parents=True, exist_ok=True)
+    entries = environ.get("PATH", os.defpath).split(os.pathsep)
+    return SandboxSpec(
+        own_home,
+        workspace,
+        tuple(mounts.values()),
+        search_path=tuple(Path(entry) for entry in entries if entry.startswith("/")),
+        hidden=tuple(_secret_paths(config, home, environ)),
+        read_only=(*governing_paths(config), folder / DEFAULT_FILE, *_installation()),
+    )
+
+
+def sandbox_variables(
+    config: Config, options: Iterable[str], environ: Mapping[str, str]
+) -> dict[str, str]:
+    """The allow-listed variables, and those that `--env` names."""
+    sources = {"VAULT_TOKEN": "the Vault token"}
+    for name, secret in config.secrets.items():
+        if secret.source_variable:
+            sources[secret.source_variable] = f"the secret {name}"
+    variables = {
+        name: value
+        for name, value in environ.items()
+        if PASSED_VARIABLES.fullmatch(name) and name not in sources
+    }
+    for option in options:
+        name, has_value, value = option.partition("=")
+        if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
+            raise ExeatError("--env takes NAME or NAME=VALUE", "write it like --env DEBUG=1")
+        if not has_value and name not in environ:
+            raise ExeatError(f"--env {name}: it is not set", f"export it, or write {name}=VALUE")
+        variables[name] = value if has_value else environ[name]
+        for source, what in sources.items():
+            real_value = environ.get(source, "").strip()
+            copied = len(real_value) >= _SHORTEST_SECRET and real_value in variables[name]
+            if name == source or copied:
+                raise ExeatError(
+                    f"--env {name} would put {what} in the sandbox",
+                    "leave it out: an agent gets a placeholder for each of its `secrets:`",
+                )
+        if any(name == secret.env for secret in config.secrets.values()):
+            raise ExeatError(
+                f"--env {name}: that variable is for a secret's placeholder",
+                "leave it out, and list the secret in the agent's `secrets:`",
+            )
+    return variables
+
+
+def _secret_paths(config: Config, home: Path, environ: Mapping[str, str]) -> dict[Path, str]:
+    paths = {home: "exeat's state (EXEAT_HOME)"}
+    paths |= dict.fromkeys(vault_files(environ), "a credential for Vault")
+    secrets = list(config.secrets.items())
+    if config.path != DEFAULT_FILE.absolute() and os.path.isfile(DEFAULT_FILE):
+        # This run doesn't use the folder's own configuration, but its secrets are still secrets.
+        with suppress(ExeatError):
+            for name, secret in load(DEFAULT_FILE).secrets.items():
+                if secret.source_file and os.path.isfile(secret.source_file):
+                    secrets.append((name, secret))
+    for name, secret in secrets:
+        if secret.source_file:
+            paths[secret.source_file] = f"the source of the secret {name}"
+    return paths
+
+
+def _is_project(folder: Path, environ: Mapping[str, str]) -> bool:
+    user_homes = (environ.get("HOME") or "/", os.path.expanduser(f"~{_user_name()}"))
+    return not (
+        any(within(real(path), folder) for path in (*user_homes, *_SHARED_BY_ALL))
+        or within_any(folder, (Path("/etc"), Path("/proc"), Path("/sys")))
+        or folder in (Path("/dev"), Path("/dev/shm"), Path("/home"))
+    )
+
+
+def _user_name() -> str:
+    import pwd
+
+    try:
+        return pwd.getpwuid(os.geteuid()).pw_name
+    except KeyError:
+        return ""
+
+
+def _mount(text: str, workspace: Mount | None) -> Mount:
+    """`SRC[:DST][:ro|rw]`. A target that starts with `~` is relative to the sandbox's home."""
+    parts = text.split(":")
+    mode = parts.pop() if len(parts) > 1 and parts[-1] in ("ro", "rw") else "ro"
+    if len(parts) > 2 or not all(parts):
+        raise ExeatError(
+            f"--mount {text}: write SRC[:DST][:ro|rw]", "like --mount ../data:/data:ro"
+        )
+    given = Path(os.path.expanduser(parts[0])).absolute()
+    *steps, source = route(given)
+    if not source.exists():
+        raise ExeatError(f"--mount {text}: {given} does not exist")
+    if workspace and not within(source, workspace.source):
+        for link in (step for step in steps if within(step, workspace.source)):
+            if link.is_symlink():
+                raise ExeatError(
+                    f"--mount {text}: {link} is a link that a sandbox could have made",
+                    f"if you mean {source}, name that",
+                )
+    if len(parts) == 1:
+        in_sight = (*SYSTEM_FOLDERS, workspace.source) if workspace else SYSTEM_FOLDERS
+        given = Path(os.path.normpath(given))
+        target = source if within_any(given, in_sight) else given
+    elif parts[1].startswith(("/", "~/")) and ".." not in Path(parts[1]).parts:
+        target = Path(os.path.normpath(parts[1].removeprefix("~/")))
+    else:
+        raise ExeatError(f"--mount {text}: DST must start with / or ~/, and hold no ..")
+    if not target.name or within_any(target, _KERNEL_FOLDERS[:2]) or target == Path("/dev"):
+        raise ExeatError(f"--mount {text}: {target} is the sandbox's own", "name a folder below it")
+    return Mount(source, target, writable=mode == "rw")
+
+
+def _check_exposure(mount: Mount, secrets: dict[Path, str]) -> None:
+    if within_any(mount.source, _KERNEL_FOLDERS) and not mount.source.parent.is_relative_to(
+        "/dev/shm"
+    ):
+        raise ExeatError(f"--mount {mount.source} would expose the host's processes or devices")
+    for path, what in secrets.items():
+        if within(path, mount.source) or within(mount.source, path):
+            raise ExeatError(
+                f"--mount {mount.source} would expose {what}, at {path}",
+                "mount only the folders that the command needs, or move that elsewhere",
+            )
+
+
+def _installation() -> list[Path]:
+    """The code that the next `exeat` will run, outside any sandbox."""
+    paths = [Path(__file__).parents[1] / package for package in _PACKAGES]
+    paths += [Path(sys.executable), Path(sys.argv[0]).absolute()]
+    for prefix in {sys.prefix, sys.base_prefix}:
+        paths += [Path(prefix, part) for part in ("bin", "lib", "lib64", "pyvenv.cfg")]
+    if site.ENABLE_USER_SITE:
+        paths.append(Path(site.getusersitepackages()))
+    return [path for path in paths if os.path.exists(path)]

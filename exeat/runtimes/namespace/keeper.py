@@ -1,0 +1,92 @@
+"""The process between the launcher and init. The sandbox can neither see nor signal it.
+
+It keeps its capabilities for one job. When the host replaces a file by renaming another over it,
+the kernel drops the sandbox's mounts on that name, and something must notice.
+"""
+
+import os
+import resource
+import select
+import signal
+import socket
+from contextlib import suppress
+from typing import NoReturn
+
+from exeat.runtimes.namespace import linux
+from exeat.runtimes.namespace.channel import Channel
+from exeat.runtimes.namespace.filesystem import rebind
+from exeat.runtimes.namespace.identity import enter_namespaces
+from exeat.runtimes.namespace.init import SetupError, exit_code, run_init, stage
+from exeat.runtimes.steps import Kind, Step
+
+_FAILED = 125
+
+
+def main() -> NoReturn:
+    """Standard input is the channel to the launcher."""
+    channel = Channel(socket.socket(fileno=os.dup(0)))
+    os.dup2(1, 0)
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    # A core dump may be piped to a program on the host.
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    code = _FAILED
+    try:
+        code = _run(channel)  # init, which is a fork, returns here too
+    except SetupError as error:
+        name, number, reason = error.args
+        channel.send("failed", stage=name, errno=number, reason=reason)
+    except (EOFError, ConnectionError):
+        pass
+    os._exit(code)
+
+
+def _run(channel: Channel) -> int:
+    request, _ = channel.receive()
+    steps = [
+        Step(Kind(kind), target, source, writable, tuple(names))
+        for kind, target, source, writable, names in request["steps"]
+    ]
+    with stage("namespaces", "create the sandbox's namespaces"):
+        entered = enter_namespaces(steps)
+    mounts = os.open("/proc/self/mountinfo", os.O_RDONLY)
+    entered_root, tell_entered = os.pipe()
+    if (init := os.fork()) == 0:
+        os.close(mounts)
+        os.close(entered_root)
+        return run_init(channel, steps, entered, tell_entered)
+    for descriptor in (tell_entered, *entered.trees.values()):
+        os.close(descriptor)
+    try:
+        if os.read(entered_root, 1):
+            _keep_guards(steps, mounts, init, channel)
+    finally:
+        os.kill(init, signal.SIGKILL)
+        status = os.waitpid(init, 0)[1]  # returns once every process inside has gone
+    channel.send("exited", code=exit_code(status))
+    return 0
+
+
+def _keep_guards(steps: list[Step], mounts: int, init: int, channel: Channel) -> None:
+    """Return when init has ended, or the launcher has."""
+    events = select.poll()
+    events.register(mounts, select.POLLPRI)
+    events.register(linux.call("pidfd_open", init), select.POLLIN)
+    events.register(channel, select.POLLRDHUP)
+    root = os.open("/", os.O_PATH)
+    while [descriptor for descriptor, _ in events.poll()] == [mounts]:
+        for step in steps:
+            if step.kind == Kind.HIDE and not _is_guarded(step):
+                reason = f"{step.target} was replaced or removed, so the sandbox was ended"
+                raise SetupError("hidden", 0, reason)
+        for step in steps:
+            if step.kind in (Kind.PIN, Kind.PROTECT) and not _is_guarded(step):
+                with suppress(OSError):
+                    rebind(root, step.target, linux.READ_ONLY if step.kind == Kind.PROTECT else 0)
+
+
+def _is_guarded(step: Step) -> bool:
+    try:
+        return linux.is_mount(step.target)
+    except OSError:
+        return False

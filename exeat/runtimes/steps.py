@@ -1,0 +1,25 @@
+"""A sandbox's file system, as a list of steps. Plain data, so that it can cross to the sandbox."""
+
+from enum import StrEnum
+from typing import NamedTuple
+
+
+class Kind(StrEnum):
+    """At one target, steps are taken in this order."""
+
+    SHOW = "show"  # the host's `source`, with the rights that any user has
+    LEND = "lend"  # the same, with its owner's rights
+    LINK = "link"  # a symbolic link to `source`
+    PIN = "pin"  # can't be renamed or removed
+    PROTECT = "protect"  # read-only, and pinned
+    OMIT = "omit"  # a read-only folder, without `names`
+    HIDE = "hide"  # empty; the sandbox ends if the host replaces it
+    BLOCK = "block"  # a socket of the host's, which may come and go
+
+
+class Step(NamedTuple):
+    kind: Kind
+    target: str
+    source: str = ""
+    writable: bool = False
+    names: tuple[str, ...] = ()

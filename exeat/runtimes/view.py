@@ -1,0 +1,196 @@
+"""Plans what a sandbox sees of the host's files. Nothing is visible unless a step shows it."""
+
+import os
+import stat
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from exeat.links import real, route, within, within_any
+from exeat.runtimes.base import Mount, SandboxSpec
+from exeat.runtimes.steps import Kind, Step
+from exeat.runtimes.survey import bound_sockets, git_controls, other_names, survey
+from exeat.runtimes.tools import Tools
+from policies.errors import ExeatError
+
+SYSTEM_FOLDERS = tuple(
+    Path("/", name)
+    for name in (
+        *("usr", "bin", "sbin", "lib", "lib32", "lib64", "libx32", "etc", "opt"),
+        "nix/store",
+    )
+)
+SYSTEM_PATH = tuple(map(Path, ("/usr/local/bin", "/usr/bin", "/bin")))
+
+
+@dataclass(frozen=True, slots=True)
+class View:
+    steps: list[Step]
+    home: Path
+    variables: dict[str, str]
+    """PATH, and where the version managers now find their folders."""
+    warnings: list[str]
+
+
+def plan_view(spec: SandboxSpec, environ: Mapping[str, str]) -> View:
+    user_home = real(environ.get("HOME") or os.path.expanduser("~"))
+    tools = _find_tools(spec, user_home, environ)
+    shown = [path for path in SYSTEM_FOLDERS if path.is_dir() and not path.is_symlink()]
+    shown += [path for path in tools.folders if not within_any(path.parent, tools.folders)]
+    home = Path("/home/exeat")
+    while any(within(path, home) for path in (user_home, *shown, *(m.source for m in spec.shared))):
+        home = home.with_name(f"{home.name}_")
+    own = Mount(spec.home, home, writable=True)
+    shared = [Mount(m.source, home / m.target, m.writable) for m in spec.shared]
+    shown = [path for path in shown if not within_any(path, (m.target for m in shared))]
+    plan = _Plan([*(Mount(path, path) for path in shown), *shared])
+
+    for path in shown:
+        plan.add(Kind.SHOW if _is_public(path) else Kind.LEND, path, path)
+    for mount in (own, *shared):
+        # Mounting a system folder must not hand over the files that only root can read.
+        public = not mount.writable and within(mount.source, Path("/etc"))
+        plan.add(Kind.SHOW if public else Kind.LEND, mount.target, mount.source, mount.writable)
+    links = {path: path.readlink() for path in SYSTEM_FOLDERS if path.is_symlink()} | tools.links
+    for path, destination in links.items():
+        if not within_any(path, (mount.target for mount in plan.mounts)):
+            plan.add(Kind.LINK, path, destination)
+
+    sources = [mount.source for mount in shared]
+    for path in (*spec.hidden, *other_names(spec.hidden, sources)):
+        plan.hide(path)
+    for path in (*filter(os.path.exists, tools.credentials), *_private_entries(Path("/etc"))):
+        plan.omit(path)
+    if within_any(user_home, (Path("/opt"), Path("/usr/home"))):
+        plan.omit(user_home)
+    plan.omit_nothing(Path("/etc"))
+    _guard_shared_folders(plan, spec)
+
+    search_path = [
+        path
+        for path in spec.search_path
+        if within_any(real(path), (mount.target for mount in plan.mounts))
+    ]
+    variables = {"PATH": os.pathsep.join(map(str, dict.fromkeys([*search_path, *SYSTEM_PATH])))}
+    return View(plan.steps(), home, tools.variables | variables, plan.warnings)
+
+
+def _find_tools(spec: SandboxSpec, user_home: Path, environ: Mapping[str, str]) -> Tools:
+    tools = Tools(system=SYSTEM_FOLDERS, writable=spec.writable, home=user_home)
+    for folder in spec.search_path:
+        tools.add_programs(folder)
+    if spec.workspace:
+        tools.add_programs(spec.workspace.source / ".venv/bin")  # uv uses it without PATH
+    tools.add_rustup(environ)
+    return tools
+
+
+def _guard_shared_folders(plan: "_Plan", spec: SandboxSpec) -> None:
+    # A mount that names the very socket, or the very file of git's, is the user's own choice.
+    named = {mount.source for mount in spec.mounts}
+    sockets, read_only = bound_sockets(), list(spec.read_only)
+    for mount in spec.shared:
+        found, repositories = survey(mount.source)
+        sockets += found
+        for git in repositories if mount.writable else ():
+            read_only += [path for path in git_controls(git) if path not in named]
+    for path in set(sockets) - named:
+        plan.block(path)
+    for path in (*read_only, *other_names(spec.read_only, spec.writable)):
+        plan.protect(path)
+
+
+class _Plan:
+    """Turns a rule about a host path into steps, for each place where that path shows."""
+
+    def __init__(self, mounts: list[Mount]) -> None:
+        self.mounts = mounts
+        self.warnings: list[str] = []
+        self._steps: set[Step] = set()
+        self._omitted: dict[Path, set[str]] = defaultdict(set)
+
+    def add(self, kind: Kind, target: Path, source: Path | str = "", write: bool = False) -> None:
+        self._steps.add(Step(kind, str(target), str(source), write))
+
+    def protect(self, path: Path) -> None:
+        self._pin_route(path)
+        path = real(path)
+        for mount in self.mounts:
+            if mount.writable and within(mount.source, path):
+                self.add(Kind.PROTECT, mount.target)
+                self.warnings.append(f"{mount.source} is read-only, because {path} governs exeat")
+        for mount, target in self._places(path):
+            if mount.writable and os.path.lexists(path):
+                self.add(Kind.PROTECT, target)
+
+    def hide(self, path: Path) -> None:
+        self._pin_route(path)
+        path = real(path)
+        self.omit(path)
+        for mount, target in self._places(path):
+            if not mount.writable:
+                continue
+            if not os.path.lexists(path):
+                raise ExeatError(
+                    f"the sandbox could create {path}, or read it once it appears",
+                    f"keep it outside {mount.source}",
+                )
+            self.add(Kind.HIDE, target)
+            if not os.path.isdir(path):
+                self.warnings.append(
+                    f"{path} is hidden from the sandbox, but only until it is replaced; "
+                    f"keep secrets outside {mount.source}"
+                )
+
+    def omit(self, path: Path) -> None:
+        """Unlike a mount over the file, this outlasts a rotation that renames a new one there."""
+        for mount, target in self._places(path):
+            if not mount.writable:
+                self._omitted[target.parent].add(target.name)
+        self._steps -= {step for step in self._steps if step.source == str(path)}
+
+    def omit_nothing(self, folder: Path) -> None:
+        """Make the folder the sandbox's own, so that files can be laid in it."""
+        self._omitted.setdefault(folder, set())
+
+    def block(self, socket: Path) -> None:
+        for _, target in self._places(socket):
+            self.add(Kind.BLOCK, target)
+
+    def steps(self) -> list[Step]:
+        steps = [*self._steps]
+        for folder, names in self._omitted.items():
+            steps.append(Step(Kind.OMIT, str(folder), names=tuple(sorted(names))))
+        # Parents before children, since a mount covers all that was below it.
+        return sorted(steps, key=lambda s: (Path(s.target).parts, list(Kind).index(s.kind)))
+
+    def _pin_route(self, path: Path) -> None:
+        """Or the sandbox could move a parent aside, and put its own file in the place."""
+        for step in route(path)[:-1]:
+            for mount, target in self._places(step):
+                if mount.writable and os.path.lexists(step):
+                    self.add(Kind.PIN, target)
+
+    def _places(self, path: Path) -> Iterator[tuple[Mount, Path]]:
+        for mount in self.mounts:
+            if path != mount.source and within(path, mount.source):
+                target = mount.target / path.relative_to(mount.source)
+                if not any(_covers(other, mount, target) for other in self.mounts):
+                    yield mount, target
+
+
+def _covers(upper: Mount, lower: Mount, target: Path) -> bool:
+    return within(target, upper.target) and not within(lower.target, upper.target)
+
+
+def _is_public(path: Path) -> bool:
+    return bool(path.stat().st_mode & stat.S_IROTH)
+
+
+def _private_entries(folder: Path) -> Iterable[Path]:
+    for entry in os.scandir(folder):
+        with suppress(OSError):
+            if not entry.stat(follow_symlinks=False).st_mode & (stat.S_IROTH | stat.S_IXOTH):
+                yield Path(entry)
