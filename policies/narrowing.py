@@ -17,7 +17,7 @@ _WINDOWS = get_args(get_args(Window)[0])  # shortest first
 
 
 def excess(child: Grant, parent: Grant) -> list[str]:
-    """Noun phrases, such as `POST /repos/** on api.github.com`. Empty when the child only narrows.
+    """Noun phrases, such as `POST to /repos/** on api.github.com`. Empty when the child only narrows.
 
     The parent's deny rules are left out: they bind the child without being repeated.
     """
@@ -60,7 +60,8 @@ def _inside(rule: AllowRule, wider: Sequence[AllowRule]) -> Iterator[str]:
     methods: Iterable[str | None] = (None,) if rule.methods is None else rule.methods
     for method, path in product(methods, ("/**",) if rule.paths is None else rule.paths):
         if not any(_permits(other, method, path) for other in wider):
-            yield f"{method or 'any method'} to {'any path' if path == '/**' else path} on {rule.host}"
+            where = "any path" if path == "/**" else path
+            yield f"{method or 'any method'} to {where} on {rule.host}"
 
 
 def _permits(rule: AllowRule, method: str | None, path: str) -> bool:

@@ -1,0 +1,186 @@
+"""Reading the journal: one row for each request, with its decision and outcome joined."""
+
+import sqlite3
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+import orjson
+
+from broker.database import NewerFormat, explained
+from broker.records import VERSION, lines
+from broker.writers import is_alive
+from policies.errors import Code, ExeatError
+
+type Record = dict[str, Any]
+
+_STATUS = {code.value: code.status for code in Code}
+_FROM_CONTEXT = (
+    *("agent", "task", "project", "issuer", "chain"),
+    *("sandbox", "launched_by", "policy_revision", "runtime"),
+)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class AuditRow:
+    """Text that an agent chose is as it was sent: escape it for wherever it is shown."""
+
+    time: str  # RFC 3339, in UTC
+    decision_id: str
+    agent: str
+    decision: str  # allow or deny
+    code: str | None
+    method: str = ""
+    host: str = ""
+    port: int | None = None
+    path: str = ""
+    status: int | None
+    bytes_sent: int | None  # None while the outcome is open or unknown
+    bytes_received: int | None
+    secrets: tuple[str, ...] = ()
+    launched_by: str
+    task: str | None
+    sandbox: str
+    policy_revision: str
+    project: str
+    protocol: str = ""
+    outcome: str  # complete, failed, refused, open (still running) or unknown (lost to a crash)
+    count: int = 1  # how many refusals this row stands for
+    query: tuple[str, ...] = ()
+    address: str = ""
+    scrubbed: bool = False
+    duration_ms: float | None = None
+    runtime: str
+    issuer: str
+    chain: str
+    secret_versions: tuple[Record, ...] = ()  # the name, source and version of each
+    detail: Record = field(default_factory=dict)
+
+
+def audit_rows(home: Path, project: str | None = None) -> Iterator[AuditRow]:
+    """Every request in time order, of one project or of all.
+
+    An outcome may come hours after its decision, and a clock may step back. So the join and the
+    sort are left to a temporary SQLite file, which keeps memory flat.
+    """
+    with explained(f"read the audit log in {home}"), closing(sqlite3.connect("")) as db:
+        db.executescript(
+            "CREATE TABLE contexts (segment, context, record, PRIMARY KEY (segment, context));"
+            "CREATE TABLE decisions (time, id, segment, context, record);"
+            "CREATE TABLE outcomes (id PRIMARY KEY, record) WITHOUT ROWID"
+        )
+        running = set()
+        for segment, path in enumerate(segment_files(home)):
+            if is_alive(home, writer := path.stem.partition("-")[2]):
+                running.add(writer)
+            _load(db, segment, path, project)
+        for *records, outcome in db.execute(
+            "SELECT c.record, d.record, o.record FROM decisions d"
+            " JOIN contexts c USING (segment, context) LEFT JOIN outcomes o USING (id)"
+            " ORDER BY d.time, d.rowid"
+        ):
+            context, decision = map(orjson.loads, records)
+            try:
+                yield _row(context, decision, outcome and orjson.loads(outcome), running)
+            except (LookupError, TypeError, ValueError, OverflowError, AttributeError):
+                raise _damaged(f"the record of decision {decision['id']!r}") from None
+
+
+def journal_records(home: Path, *types: str) -> Iterator[Record]:
+    """Records of these types as they are stored, such as `forfeit` and `revoke`. Not verified."""
+    with explained(f"read the audit log in {home}"):
+        for path in segment_files(home):
+            yield from (record for record, _ in _read(path) if record["type"] in types)
+
+
+def segment_files(home: Path) -> list[Path]:
+    try:
+        return sorted(path for path in (home / "journal").iterdir() if path.suffix == ".jsonl")
+    except FileNotFoundError:
+        return []
+
+
+def _read(path: Path) -> Iterator[tuple[Record, bytes]]:
+    with path.open("rb") as file:
+        for number, line in enumerate(lines(file), start=1):
+            if not line.endswith(b"\n") or b"\0" in line:
+                return  # torn by a crash, or still being written
+            try:
+                record = orjson.loads(line)
+                if record["type"] == "segment" and record["v"] > VERSION:
+                    raise NewerFormat(str(path), record["v"], VERSION)
+            except (ValueError, KeyError, TypeError):
+                raise _damaged(f"record {number} of {path}") from None
+            yield record, line
+
+
+def _load(db: sqlite3.Connection, segment: int, path: Path, project: str | None) -> None:
+    for record, line in _read(path):
+        try:
+            match record["type"]:
+                case "context" if project in (None, record["project"]):
+                    shared = orjson.dumps({key: record[key] for key in _FROM_CONTEXT})
+                    key = segment, record["context"]
+                    db.execute("REPLACE INTO contexts VALUES (?,?,?)", (*key, shared))
+                case "decision" | "count":
+                    values = record["time"], record["id"], segment, record["context"], line
+                    db.execute("INSERT INTO decisions VALUES (?,?,?,?,?)", values)
+                case "outcome":
+                    db.execute("REPLACE INTO outcomes VALUES (?,?)", (record["id"], line))
+        except KeyError:
+            raise _damaged(f"a record of {path}") from None
+
+
+def _row(context: Record, decision: Record, outcome: Record | None, running: set[str]) -> AuditRow:
+    secrets = decision.get("secrets", ())
+    when = datetime.fromtimestamp(decision["time"], UTC).isoformat(timespec="microseconds")
+    request = ("protocol", "method", "host", "port", "path", "count")
+    return AuditRow(
+        time=when.replace("+00:00", "Z"),
+        decision_id=decision["id"],
+        query=tuple(decision.get("query", ())),
+        secrets=tuple(secret[0] for secret in secrets),
+        secret_versions=tuple(
+            dict(zip(("name", "source", "version"), secret, strict=False)) for secret in secrets
+        ),
+        detail=decision.get("detail") or {},
+        **context,
+        **{key: decision[key] for key in request if key in decision},
+        **_ending(decision, outcome, running),
+    )
+
+
+def _ending(decision: Record, outcome: Record | None, running: set[str]) -> Record:
+    if decision["code"] or (outcome and outcome.get("refused")):
+        code = decision["code"] or (outcome or {}).get("code")
+        return {
+            "decision": "deny",
+            "outcome": "refused",
+            "code": code,
+            "status": _STATUS.get(code or ""),
+            "bytes_sent": outcome["sent"] if outcome else 0,
+            "bytes_received": outcome["received"] if outcome else 0,
+            "address": outcome["address"] if outcome else "",
+        }
+    if outcome is None:
+        state = "open" if decision["id"].partition("-")[0] in running else "unknown"
+        unknown = dict.fromkeys(("code", "status", "bytes_sent", "bytes_received"))
+        return {"decision": "allow", "outcome": state, **unknown}
+    return {
+        "decision": "allow",
+        "outcome": "failed" if outcome.get("code") else "complete",
+        "code": outcome.get("code"),
+        "status": outcome["status"],
+        "bytes_sent": outcome["sent"],
+        "bytes_received": outcome["received"],
+        "address": outcome["address"],
+        "scrubbed": outcome.get("scrubbed", False),
+        "duration_ms": round(1000 * (outcome["time"] - decision["time"]), 3),
+    }
+
+
+def _damaged(what: str) -> ExeatError:
+    return ExeatError(f"{what} is damaged", "run exeat audit verify")

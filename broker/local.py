@@ -1,0 +1,218 @@
+"""The broker of one machine: SQLite and files in a folder that several processes share."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing, suppress
+from pathlib import Path
+from typing import Self
+
+from broker.allowance import BlockAllowance
+from broker.chains import Chain
+from broker.database import STORE_ERRORS, explained, store_refusal
+from broker.interface import Allowance, Context, Recorder
+from broker.journal import SEGMENT_SIZE, Journal
+from broker.ledger import Granted, Ledger, Payer, Renewal
+from broker.recorder import Recorders
+from broker.records import encode
+from broker.revocations import open_revocations, read_revocations
+from broker.segments import Segment, Segments
+from broker.writers import Writer
+from policies.errors import Code, ExeatError, Refusal
+from tokenizer.store import SecretStore
+
+TICK = 0.25  # seconds between checkpoints, reports of usage and looks at the revocation list
+MAX_REVOCATION_AGE = 5.0  # with a list older than this, nothing is allowed
+
+log = logging.getLogger(__name__)
+
+
+class LocalBroker:
+    """Use it as `async with`. Leaving settles every block, signs the journal and closes `secrets`.
+
+    Each store has a thread of its own, so that one that hangs does not hold up the others.
+    """
+
+    def __init__(
+        self,
+        home: Path,
+        secrets: SecretStore,
+        *,
+        clock: Callable[[], float] = time.time,
+        segment_size: int = SEGMENT_SIZE,
+    ) -> None:
+        self.secrets = secrets
+        self._home = home.absolute()
+        self._clock = clock
+        self._segment_size = segment_size
+        self._allowances: dict[Payer, BlockAllowance] = {}
+        self._callbacks: list[Callable[[], None]] = []
+        self._trusted_until = 0.0
+        self._ledger_works = True
+        self._forfeits_written: set[str] = set()
+        self._stopping = asyncio.Event()
+        self._ledger_thread = ThreadPoolExecutor(1, "ledger")
+        self._journal_thread = ThreadPoolExecutor(1, "journal")
+        self._revocation_thread = ThreadPoolExecutor(1, "revocations")
+
+    async def __aenter__(self) -> Self:
+        self._loop = asyncio.get_running_loop()
+        first = await self._loop.run_in_executor(self._journal_thread, self._open)
+        self._journal = Journal(
+            self._segments, first, self._journal_thread, self._clock, self._segment_size
+        )
+        self._recorders = Recorders(self._journal, self._writer.id, self._clock)
+        await self._tidy()
+        self._chores = [
+            asyncio.create_task(self._every(TICK, self._journal.checkpoint)),
+            asyncio.create_task(self._every(TICK, self._report)),
+            asyncio.create_task(self._every(TICK, self._watch_revocations)),
+            asyncio.create_task(self._every(4 * TICK, self._tidy)),
+        ]
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await asyncio.shield(self._close())
+
+    def allowance(self, chain: Chain) -> Allowance:
+        payer = Payer.of(chain)
+        if payer not in self._allowances:
+            self._allowances[payer] = BlockAllowance(payer, self._renew, self._clock)
+        return self._allowances[payer]
+
+    def recorder(self, context: Context) -> Recorder:
+        return self._recorders.recorder(context)
+
+    def flushed(self) -> asyncio.Future[None]:
+        return self._journal.flushed()
+
+    def revoked(self, chain: Chain) -> bool:
+        if time.monotonic() > self._trusted_until:
+            reason = "the list of revoked agents cannot be read"
+            raise Refusal(Code.LEDGER_FAILED, reason, "try again shortly")
+        if not self._revoked:
+            return False
+        return f"{chain.path}/".startswith(self._revoked.get((chain.issuer, chain.project), ()))
+
+    def on_revocation(self, callback: Callable[[], None]) -> None:
+        self._callbacks.append(callback)
+
+    def healthy(self) -> bool:
+        fresh = time.monotonic() <= self._trusted_until
+        return fresh and self._ledger_works and self._journal.healthy
+
+    def _open(self) -> Segment:
+        with explained(f"use the state in {self._home}"), ExitStack() as stack:
+            self._writer = stack.enter_context(closing(Writer(self._home)))
+            self._ledger = stack.enter_context(closing(Ledger(self._home)))
+            self._segments = Segments(self._home, self._writer.id, self._clock)
+            stack.enter_context(closing(self._segments))
+            open_revocations(self._home).close()
+            first = self._segments.start()
+            self._revoked = read_revocations(self._home)
+            self._trusted_until = time.monotonic() + MAX_REVOCATION_AGE
+            self._stores = stack.pop_all()
+        return first
+
+    async def _close(self) -> None:
+        self._stopping.set()
+        await asyncio.gather(*self._chores, return_exceptions=True)
+        for allowance in list(self._allowances.values()):
+            try:
+                await allowance.close()
+            except Refusal as refusal:
+                log.error("a block of budget is forfeited, because %s", refusal.reason)
+        self._recorders.write_counts()
+        await self._journal.close()
+        await self._loop.run_in_executor(self._ledger_thread, self._stores.close)
+        self._trusted_until = 0.0
+        self.secrets.close()
+        for thread in (self._ledger_thread, self._journal_thread, self._revocation_thread):
+            thread.shutdown(wait=False)
+
+    async def _every(self, seconds: float, chore: Callable[[], Awaitable[object]]) -> None:
+        while True:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._stopping.wait(), seconds)
+                return
+            try:
+                await chore()
+            except Exception:
+                log.exception("the broker's %s failed, and will be tried again", chore.__name__)
+
+    async def _in_ledger[*Args, T](self, work: Callable[[*Args], T], *args: *Args) -> T:
+        try:
+            return await self._loop.run_in_executor(self._ledger_thread, work, *args)
+        except (*STORE_ERRORS, RuntimeError) as error:  # the last, once the thread has ended
+            if self._ledger_works:
+                log.error("the ledger failed: %s", error)
+            self._ledger_works = False
+            raise store_refusal(Code.LEDGER_FAILED, "ledger", error) from error
+
+    async def _renew(self, renewal: Renewal) -> Granted:
+        granted = await self._in_ledger(self._ledger.renew, self._writer.id, renewal)
+        self._ledger_works = True
+        return granted
+
+    async def _report(self) -> None:
+        due = [allowance for allowance in self._allowances.values() if allowance.tick()]
+        for allowance in due:
+            with suppress(Refusal):  # it stays due
+                await allowance.report()
+
+    async def _watch_revocations(self) -> None:
+        asked = time.monotonic()
+        try:
+            revoked = await self._loop.run_in_executor(
+                self._revocation_thread, read_revocations, self._home
+            )
+        except (*STORE_ERRORS, ExeatError) as error:
+            if not 0 < self._trusted_until < time.monotonic():
+                return
+            log.error("the list of revoked agents cannot be read: %s", error)
+            self._trusted_until = 0.0  # and open streams are told, as any of them may be revoked
+        else:
+            self._trusted_until = asked + MAX_REVOCATION_AGE
+            if revoked == self._revoked:
+                return
+            self._revoked = revoked
+        for callback in self._callbacks:
+            self._loop.call_soon(callback)
+
+    async def _tidy(self) -> None:
+        """Write the counts of refusals, and clear up after writers that have died."""
+        self._recorders.write_counts()
+        with suppress(*STORE_ERRORS):  # the journal's own checkpoints report a failing store
+            await self._loop.run_in_executor(self._journal_thread, self._segments.recover)
+        with suppress(Refusal):
+            await self._record_forfeits()
+            self._ledger_works |= not self._allowances
+
+    async def _record_forfeits(self) -> None:
+        forfeits = await self._in_ledger(self._ledger.forfeit, self._writer.id)
+        if not forfeits:
+            return
+        for lease in forfeits:
+            if lease.id not in self._forfeits_written:
+                self._forfeits_written.add(lease.id)
+                record = {
+                    "type": "forfeit",
+                    "time": self._clock(),
+                    "lease": lease.id,
+                    "writer": lease.writer,
+                    "issuer": lease.issuer,
+                    "project": lease.project,
+                    "agent": lease.path,
+                    "meter": lease.meter,
+                    "hour": lease.hour,
+                    "reported": lease.spent,
+                    "forfeited": lease.ceiling - lease.spent,
+                }
+                self._journal.append(encode(record))
+        await self._journal.flushed()
+        await self._journal.checkpoint()
+        if self._journal.healthy:
+            await self._in_ledger(self._ledger.recorded, forfeits)
+            self._forfeits_written.clear()
