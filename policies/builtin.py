@@ -130,7 +130,10 @@ def _rule(index: int, rule: Rule) -> dict[str, Any]:
     def patterns(texts: Iterable[str], lead: str = "") -> list[Compiled]:
         return [compile_pattern(spell(lead + text)) for text in texts]
 
-    git = rule.git and {"repos": patterns(rule.git.repos, "/"), "push": patterns(rule.git.push, "/")}
+    git = rule.git and {
+        "repos": patterns(rule.git.repos, "/"),
+        "push": patterns(rule.git.push, "/"),
+    }
     return own | {"paths": None if rule.paths is None else patterns(rule.paths), "git": git}
 
 

@@ -38,7 +38,9 @@ class Bundle:
             if not any(path.name.endswith((".tar.gz", ".tgz")) for path in paths):
                 return cls._unpack(_build(paths, cache), "the compiled Rego")
             if len(paths) > 1:
-                raise ExeatError("policy.rego mixes a bundle with other policy", "build them as one")
+                raise ExeatError(
+                    "policy.rego mixes a bundle with other policy", "build them as one"
+                )
             return cls._unpack(_read(paths[0]), str(paths[0]))
         except OSError as error:
             raise ExeatError(f"can't read the policy {error.filename}: {error.strerror}") from None
@@ -96,7 +98,9 @@ def _build(paths: Sequence[Path], cache: Path | None) -> bytes:
     for number, path in enumerate(paths):
         files = policy_files(path)
         if not files:
-            raise ExeatError(f"{path} holds no Rego", "add a .rego file, or drop it from policy.rego")
+            raise ExeatError(
+                f"{path} holds no Rego", "add a .rego file, or drop it from policy.rego"
+            )
         folder = folders[f"policy-{number}"] = path if path.is_dir() else path.parent
         for file in files:
             text = _read(file).removeprefix(b"\xef\xbb\xbf")

@@ -2,6 +2,7 @@
 
 import ipaddress
 import re
+from functools import cached_property
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
@@ -48,7 +49,7 @@ def _ref(text: str) -> str:
 
 def _network(text: str) -> str:
     network = ipaddress.ip_network(text.strip())
-    if network.version == 6 and network.network_address.ipv4_mapped:
+    if isinstance(network, ipaddress.IPv6Network) and network.network_address.ipv4_mapped:
         raise ValueError(f"write {text!r} as an IPv4 range")
     return str(network)
 
@@ -95,7 +96,7 @@ class Rule(Model):
             raise ValueError("a git rule takes no methods or paths; put those in a second rule")
         return self
 
-    @property
+    @cached_property
     def pattern(self) -> HostPattern:
         return HostPattern.parse(self.host)
 

@@ -1,4 +1,4 @@
-"""A team's own Rego, in `package exeat.org`. It runs apart from the built-in policy, and only narrows."""
+"""A team's own Rego, in `package exeat.org`. It runs apart from ours, and only narrows."""
 
 import asyncio
 import re

@@ -5,6 +5,7 @@ from typing import Any, Literal, NamedTuple
 
 from policies.errors import Code
 from policies.grants import Grant
+from policies.hosts import Endpoint
 
 type Protocol = Literal["https", "http", "tcp", "tls"]
 
@@ -39,6 +40,10 @@ class Question(NamedTuple):
     secrets: tuple[str, ...] = ()
     foreign: bool = False  # carries a credential that the sidecar did not issue
     git: Git | None = None
+
+    @property
+    def endpoint(self) -> Endpoint:
+        return Endpoint(self.host, self.port)
 
 
 @dataclass(frozen=True, slots=True)

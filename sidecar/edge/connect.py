@@ -1,0 +1,44 @@
+"""HTTP's CONNECT (RFC 9110 section 9.3.6)."""
+
+from policies.errors import Code, Refusal
+from policies.hosts import Endpoint, parse_endpoint
+from sidecar.caller import Entry
+from sidecar.gate.messages import ReplyHead, header_block, refusal_reply
+from sidecar.gate.phases import Gate
+from sidecar.handshakes import read_request_head
+from sidecar.stream import Stream
+
+MAX_CHALLENGES = 3
+
+_METHOD = b"CONNECT "
+
+
+async def read_target(gate: Gate, stream: Stream, entry: Entry) -> Endpoint | None:
+    """Where the client asks to go, or None if its request is not a CONNECT, and is still unread."""
+    challenges = 0
+    while await _is_connect(stream):
+        try:
+            head = await read_request_head(stream)
+        except ConnectionAbortedError as error:
+            raise Refusal(Code.MALFORMED_REQUEST, str(error)) from None
+        try:
+            entry.identify(head.headers)
+        except Refusal as refusal:
+            if (challenges := challenges + 1) > MAX_CHALLENGES:
+                raise
+            # Many clients send their credential only when asked, and on the same connection.
+            answer(stream, *refusal_reply(gate.refuse(entry, refusal, head)))
+        else:
+            return parse_endpoint(head.target.decode(errors="replace"))
+    return None
+
+
+def answer(stream: Stream, head: ReplyHead, body: bytes) -> None:
+    fields = header_block(head.headers) + b"\r\n" if head.headers else b""
+    stream.write(b"HTTP/1.1 %d %b\r\n%b\r\n%b" % (head.status, head.reason, fields, body))
+
+
+async def _is_connect(stream: Stream) -> bool:
+    while len(stream.unread) < len(_METHOD) and _METHOD.startswith(stream.unread):
+        await stream.fill()
+    return stream.unread.startswith(_METHOD)

@@ -1,0 +1,100 @@
+"""Opaque tunnels: bytes are metered and passed on, unread."""
+
+import asyncio
+from collections.abc import Callable
+
+from policies.errors import Code, Refusal
+from sidecar.caller import Entry
+from sidecar.gate.ends import Route
+from sidecar.gate.exchange import Exchange
+from sidecar.gate.messages import End, Outgoing, ReplyHead
+from sidecar.gate.phases import Gate
+from sidecar.stream import Stream
+
+type Answer = Callable[[ReplyHead, bytes], None]
+"""Tells the client how its tunnel went, in the terms of the way by which it came in."""
+
+OPENED = 200
+
+
+class Tunnel(asyncio.Protocol):
+    """The sandbox's end."""
+
+    def __init__(self, gate: Gate, stream: Stream, entry: Entry, answer: Answer) -> None:
+        self.pause = stream.pause
+        self._gate = gate
+        self._stream = stream
+        self._answer = answer
+        self._exchange = Exchange(gate, entry, None, self, self)
+
+    def open(self) -> None:
+        self._stream.attach(self)
+        self._exchange.open()
+
+    def data_received(self, data: bytes) -> None:
+        self._exchange.request(data, None)
+
+    def eof_received(self) -> None:
+        self._exchange.request(b"", ())
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._exchange.client_closed()
+
+    def pause_writing(self) -> None:
+        self._exchange.client_blocked(True)
+
+    def resume_writing(self) -> None:
+        self._exchange.client_blocked(False)
+
+    def send(self, head: ReplyHead | None, data: bytes, end: End) -> None:
+        if head:
+            self._answer(head, data)
+        else:
+            self._stream.write(data)
+        if end is not None:
+            self._stream.linger()
+
+    def cut(self) -> None:
+        self._stream.abort()
+
+    def reuse(self, route: Route, repeatable: bool) -> None:
+        return None
+
+    async def connect(self, route: Route) -> "_FarEnd":
+        return _FarEnd(*await self._gate.dialler.dial(route))
+
+
+class _FarEnd(asyncio.Protocol):
+    def __init__(self, stream: Stream, address: str) -> None:
+        self.address = address
+        self.pause = stream.pause
+        self.abort = stream.close
+        self._stream = stream
+
+    def begin(self, exchange: Exchange, request: Outgoing, data: bytes, end: End) -> None:
+        self._exchange = exchange
+        exchange.reply(ReplyHead(OPENED, b"OK", []), b"", None)
+        self.send(data, end)
+        self._stream.attach(self)
+
+    def send(self, data: bytes, end: End) -> None:
+        self._stream.write(data)
+        if end is not None:
+            self._stream.write_eof()
+
+    def data_received(self, data: bytes) -> None:
+        self._exchange.reply(None, data, None)
+
+    def eof_received(self) -> None:
+        self._exchange.reply(None, b"", ())
+        self._stream.attach(asyncio.Protocol())
+        self._stream.close()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._exchange.upstream_lost(Refusal(Code.UPSTREAM_CLOSED, "the upstream reset the tunnel"))
+
+    def pause_writing(self) -> None:
+        self._exchange.upstream_blocked(True)
+
+    def resume_writing(self) -> None:
+        self._exchange.upstream_blocked(False)

@@ -1,0 +1,1 @@
+"""The gate: every rule, swap, charge and record. It imports no engine."""

@@ -1,0 +1,312 @@
+"""One request's whole life. An engine reports what it reads, and is told what to write.
+
+    engine ── request() ──▶ Exchange ── Upstream.begin(), .send() ──▶ engine
+    engine ◀── Client.send() ── Exchange ◀── reply() ── engine
+
+None of the calls that an engine makes can raise: an error ends the exchange with a refusal.
+"""
+
+import asyncio
+from collections.abc import Coroutine
+from typing import Any
+
+from policies.errors import Code, Refusal
+from sidecar.caller import Entry
+from sidecar.gate.ends import Client, Upstream, Upstreams
+from sidecar.gate.messages import (
+    HOP_BY_HOP,
+    End,
+    ReplyHead,
+    RequestHead,
+    header_block,
+    refusal_reply,
+    tokens,
+)
+from sidecar.gate.meter import Meter
+from sidecar.gate.phases import Gate, Leave, as_refusal
+from sidecar.gate.replies import ReplyFilter
+
+MAX_EARLY = 64 * 1024  # of a body, read before there is an upstream to send it to
+
+_SAFE_METHODS = (b"GET", b"HEAD", b"OPTIONS")
+_NOT_TRAILERS = HOP_BY_HOP | {b"host", b"content-length", b"authorization"}
+
+
+class Exchange:
+    # Class-level defaults: most requests never change most of these.
+    _leave: Leave | None = None
+    _upstream: Upstream | None = None
+    _filter: ReplyFilter | None = None  # a tunnel has none
+    _task: asyncio.Task[None] | None = None
+    _arrival: asyncio.Future[None] | None = None  # the gate is waiting for more of the body
+    _ending: Refusal | None = None
+    _status: int | None = None  # set once the client has been sent a final head
+    _early = b""
+    _request_end: End = None
+    _body_bytes = 0
+    _address = ""
+    _last_seen = _quiet_seconds = 0
+    _begun = _done = _continued = _retried = False
+    _client_blocked = _upstream_blocked = False
+
+    def __init__(
+        self,
+        gate: Gate,
+        entry: Entry,
+        head: RequestHead | None,
+        client: Client,
+        upstreams: Upstreams,
+    ) -> None:
+        self._gate = gate
+        self._entry = entry
+        self._head = head
+        self._client = client
+        self._upstreams = upstreams
+        self._meter = Meter(entry.caller, self._regulate, self.abort)
+
+    def open(self, data: bytes = b"", end: End = None) -> None:
+        """Put the request to the gate, with any of its body that has come. It may end at once."""
+        self._entry.caller.exchanges.add(self)
+        if data:
+            self.request(data, end)
+        elif end is not None:
+            self._request_end = end
+        self._run(self._admit())
+
+    # From the client's end.
+
+    def request(self, data: bytes, end: End) -> None:
+        if self._done:
+            return
+        self._body_bytes += len(data)
+        self._request_end = self._request_end if end is None else end
+        if self._begun:
+            self._forward(data, end)
+        else:
+            self._early += data
+            self._wake()
+            self._regulate()
+
+    def client_blocked(self, blocked: bool) -> None:
+        self._client_blocked = blocked
+        self._regulate()
+
+    def client_closed(self) -> None:
+        if self._status == 101 or (self._head is None and self._begun):
+            self._finish(None)  # that is how a conversation ends
+        else:
+            self._finish(Refusal(Code.CLIENT_CLOSED, "the client went away"))
+
+    # From the upstream's end.
+
+    def reply(self, head: ReplyHead | None, data: bytes, end: End) -> None:
+        if self._done:
+            return
+        if end is not None:
+            self._let_go()
+        size = len(data)
+        try:
+            if replies := self._filter:
+                size += replies.head(head) if head else 0
+                size += len(header_block(end)) if end else 0
+                data, end = replies.body(data, end is not None), end and replies.trailers(end)
+        except Exception as error:
+            self._meter.charge(0, size, self.abort, error)
+        else:
+            self._meter.charge(0, size, self._deliver, head, data, end)
+
+    def upstream_blocked(self, blocked: bool) -> None:
+        self._upstream_blocked = blocked
+        self._regulate()
+
+    def upstream_lost(self, refusal: Refusal, stale: bool = False) -> None:
+        """`stale`: a reused connection closed before a byte of the reply, as idle ones may."""
+        self._let_go()
+        if stale and not (self._done or self._retried) and self._repeatable():
+            self._retried = True
+            self._run(self._connect(None))
+        else:
+            self.abort(refusal)
+
+    # From the sidecar.
+
+    def abort(self, error: Exception) -> None:
+        """End now. The client gets the refusal or, if its reply has begun, a broken one."""
+        if self._done:
+            return
+        refusal = as_refusal(error)
+        replying = self._status is not None
+        self._status = self._status or refusal.code.status
+        self._finish(refusal)
+        if replying:
+            self._client.cut()
+        else:
+            self._client.send(*refusal_reply(refusal), ())
+
+    async def review(self) -> None:
+        """Abort if the request is no longer allowed. One that has not begun checks itself."""
+        if self._begun and self._leave:
+            try:
+                await self._gate.review(self._entry.caller, self._leave, self._address)
+            except Exception as error:
+                self.abort(error)
+
+    def tick(self) -> None:
+        """Called each second."""
+        seen = self._meter.sent + self._meter.received + self._body_bytes
+        self._quiet_seconds = self._quiet_seconds + 1 if seen == self._last_seen else 0
+        self._last_seen = seen
+        if self._quiet_seconds > (limit := self._gate.limits.idle_timeout):
+            self.abort(Refusal(Code.UPSTREAM_TIMEOUT, f"nothing was sent either way for {limit}s"))
+
+    # Opening.
+
+    def _run(self, step: Coroutine[Any, Any, None]) -> None:
+        self._task = asyncio.Task(step, loop=asyncio.get_running_loop(), eager_start=True)
+
+    async def _admit(self) -> None:
+        try:
+            leave = self._leave = await self._gate.admit(self._entry, self._head, self._prefix)
+        except Refusal as refusal:
+            self.abort(refusal)
+            self._entry.caller.exchanges.discard(self)
+            return
+        if self._done:
+            self._settle(leave)
+            return
+        if self._head:
+            self._filter = ReplyFilter(leave.allowed.request, self._gate.broker.secrets.scrubber)
+        await self._connect(self._upstreams.reuse(leave.route, self._repeatable()))
+
+    async def _connect(self, upstream: Upstream | None) -> None:
+        assert self._leave
+        leave = self._leave
+        try:
+            upstream = self._upstream = upstream or await self._upstreams.connect(leave.route)
+            self._address = upstream.address
+            await self._gate.review(self._entry.caller, leave, upstream.address)
+            self._task, self._begun = None, True
+            data, self._early = self._early, b""
+            self._forward(data, self._request_end, leave.outgoing.size if self._head else 0)
+            if leave.allowed.request.expects_continue:
+                self._continue()
+            if data:
+                self._regulate()
+        except Exception as error:
+            self._task = None
+            self.abort(error)
+
+    async def _prefix(self, size: int) -> bytes:
+        while len(self._early) < size and self._request_end is None and not self._done:
+            self._continue()
+            self._arrival = asyncio.get_running_loop().create_future()
+            self._regulate()
+            await self._arrival
+        return self._early
+
+    def _wake(self) -> None:
+        if self._arrival:
+            self._arrival.set_result(None)
+            self._arrival = None
+
+    def _continue(self) -> None:
+        """RFC 9110 section 10.1.1. Asking only now means that a refusal comes before the upload."""
+        if self._head and not (self._continued or self._done) and self._request_end is None:
+            self._continued = True
+            expectations = (
+                value for name, value in self._head.headers if name.lower() == b"expect"
+            )
+            if any(b"100-continue" in tokens(value) for value in expectations):
+                self._client.send(ReplyHead(100, b"Continue", []), b"", None)
+
+    def _repeatable(self) -> bool:
+        outgoing = self._leave and self._leave.outgoing
+        return bool(outgoing and outgoing.length == 0 and outgoing.method in _SAFE_METHODS)
+
+    # Relaying.
+
+    def _forward(self, data: bytes, end: End, head_size: int | None = None) -> None:
+        """`head_size` is given when the head goes too."""
+        assert self._leave
+        length = self._leave.outgoing.length
+        # Bytes past the declared length would reach the upstream as a request of their own.
+        if (
+            length is not None
+            and self._body_bytes != length
+            and (self._body_bytes > length or end is not None)
+            and self._status != 101
+        ):
+            return self.abort(
+                Refusal(Code.MALFORMED_REQUEST, "the body is not its declared length")
+            )
+        size = len(data)
+        if end:
+            end = [field for field in end if field[0].lower() not in _NOT_TRAILERS]
+            size += len(header_block(end))
+        if head_size is None:
+            return self._meter.charge(size, 0, self._send, data, end)
+        return self._meter.charge(size + head_size, 0, self._begin, data, end)
+
+    def _begin(self, data: bytes, end: End) -> None:
+        if self._upstream and self._leave:
+            self._upstream.begin(self, self._leave.outgoing, data, end)
+            if self._client_blocked:
+                self._regulate()
+
+    def _send(self, data: bytes, end: End) -> None:
+        if self._upstream:
+            self._upstream.send(data, end)
+
+    def _deliver(self, head: ReplyHead | None, data: bytes, end: End) -> None:
+        if head and (head.status >= 200 or head.status == 101):
+            self._status = head.status
+        if end is not None:
+            self._finish(None)
+        if head or data or end is not None:
+            self._client.send(head, data, end)
+
+    def _regulate(self) -> None:
+        """Back-pressure: stop reading from each end whose bytes have nowhere to go."""
+        if self._done:
+            return
+        waiting = self._meter.waiting
+        full = len(self._early) > MAX_EARLY and not self._arrival
+        self._client.pause(waiting or full or self._upstream_blocked)
+        if self._upstream:
+            self._upstream.pause(waiting or self._client_blocked)
+
+    # Ending.
+
+    def _let_go(self) -> None:
+        if self._upstream:
+            self._upstream.pause(False)
+            self._upstream = None
+
+    def _finish(self, refusal: Refusal | None) -> None:
+        if self._done:
+            return
+        self._done, self._ending = True, refusal
+        self._meter.stop()
+        self._wake()
+        if upstream := self._upstream:
+            self._upstream = None
+            upstream.abort()
+        # While the gate is still at work it must be left to finish its record; `_admit` follows up.
+        if self._leave:
+            if self._task:
+                self._task.cancel()
+            self._settle(self._leave)
+
+    def _settle(self, leave: Leave) -> None:
+        self._entry.caller.exchanges.discard(self)
+        self._gate.settle(
+            self._entry.caller,
+            leave.allowed,
+            leave.decision_id,
+            self._ending,
+            self._status,
+            self._meter.sent,
+            self._meter.received,
+            self._filter is not None and self._filter.scrubbed,
+            self._address,
+        )

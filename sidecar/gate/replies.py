@@ -1,0 +1,119 @@
+"""What comes back: each reply's head is rewritten for its last hop, and all of it is scrubbed."""
+
+from policies.errors import Code, Refusal
+from sidecar.gate.frames import FramedScrubber, grpc_frame, websocket_frame
+from sidecar.gate.messages import (
+    HOP_BY_HOP,
+    UPGRADE_TO_WEBSOCKET,
+    End,
+    Headers,
+    ReplyHead,
+    header_block,
+    tokens,
+)
+from sidecar.gate.parse import Request
+from tokenizer.scrub import BodyScrubber, Scrubber
+
+MAX_REPLY_HEAD = 256 * 1024
+
+# Alt-Svc would send the client round the sidecar, where there is no network. Exeat-Denied is ours.
+_DROPPED = HOP_BY_HOP | {b"alt-svc", b"exeat-denied"}
+_NOTED = _DROPPED | {
+    b"content-length",
+    b"content-encoding",
+    b"content-type",
+    b"sec-websocket-extensions",
+}
+_GRPC = (b"application/grpc", b"application/connect+")
+
+
+class ReplyFilter:
+    """For one request. Each method raises a `Refusal` at what it can't make safe."""
+
+    __slots__ = ("_body", "_matched", "_request", "_scrubber")
+
+    def __init__(self, request: Request, scrubber: Scrubber) -> None:
+        self._request = request
+        self._scrubber = scrubber
+        self._body: BodyScrubber | None = None
+        self._matched = False
+
+    @property
+    def scrubbed(self) -> bool:
+        return self._matched or (self._body is not None and self._body.matched)
+
+    def head(self, head: ReplyHead) -> int:
+        """Rewrite `head` in place, and return the size that it had."""
+        block = head.reason + b"\r\n" + header_block(head.headers)
+        if len(block) > MAX_REPLY_HEAD:
+            raise head_too_large()
+        if self._scrubber.scrub(block) is not block:
+            head.reason = self._scrubber.scrub(head.reason)
+            head.headers = self._scrub_fields(head.headers)
+
+        headers: Headers = []
+        noted: dict[bytes, bytes] = {}
+        for header in head.headers:
+            name = header[0].lower()
+            if name in _NOTED:
+                noted[name] = noted[name] + b"," + header[1] if name in noted else header[1]
+                if name in _DROPPED:
+                    continue
+            headers.append(header)
+        head.headers = headers
+
+        if head.status == 101:
+            self._upgrade(head, noted)
+        elif head.status >= 200:
+            self._expect_body(head, noted)
+        return len(block) + 17  # the version, the status and the last two line ends
+
+    def body(self, data: bytes, last: bool) -> bytes:
+        if self._body is not None:
+            return self._body.feed(data, last)
+        if data:
+            raise _unfit("sent a body where there can be none")
+        return data
+
+    def trailers(self, end: End) -> End:
+        if end and self._scrubber.scrub(block := header_block(end)) is not block:
+            end = self._scrub_fields(list(end))
+        return end and [field for field in end if field[0].lower() not in _NOTED]
+
+    def _expect_body(self, head: ReplyHead, noted: dict[bytes, bytes]) -> None:
+        if head.status in (204, 304) or self._request.methods[0] == "HEAD":
+            return
+        head.sized = b"content-length" in noted
+        framing = noted.get(b"transfer-encoding")
+        if framing is not None and (head.sized or tokens(framing) != [b"chunked"]):
+            raise _unfit("framed its reply in a way that is ambiguous or can't be scanned")
+        encoding = noted.get(b"content-encoding", b"")
+        kind = noted.get(b"content-type", b"").lower()
+        if kind.startswith(_GRPC) and not encoding and b"-text" not in kind:
+            self._body = FramedScrubber(self._scrubber, grpc_frame)
+        else:
+            self._body = self._scrubber.body(encoding)
+
+    def _upgrade(self, head: ReplyHead, noted: dict[bytes, bytes]) -> None:
+        if not self._request.websocket or tokens(noted.get(b"upgrade", b"")) != [b"websocket"]:
+            raise _unfit("switched to a protocol that was not asked for")
+        if b"sec-websocket-extensions" in noted:
+            raise Refusal(Code.UNSCANNABLE_REPLY, "the upstream chose a WebSocket extension")
+        head.headers += UPGRADE_TO_WEBSOCKET
+        self._body = FramedScrubber(self._scrubber, websocket_frame)
+
+    def _scrub_fields(self, fields: Headers) -> Headers:
+        self._matched = True
+        scrub = self._scrubber.scrub
+        fields = [(scrub(name), scrub(value)) for name, value in fields]
+        if scrub(block := header_block(fields)) is not block:
+            raise Refusal(Code.SECRET_ECHOED, "the upstream echoed a secret across its headers")
+        return fields
+
+
+def head_too_large() -> Refusal:
+    return _unfit(f"sent more than {MAX_REPLY_HEAD} bytes of headers")
+
+
+def _unfit(what: str) -> Refusal:
+    return Refusal(Code.UPSTREAM_PROTOCOL, f"the upstream {what}")

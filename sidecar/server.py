@@ -1,0 +1,171 @@
+"""The sidecar: one gate, and a doorway for each sandbox that it serves."""
+
+import asyncio
+import contextlib
+import resource
+import socket
+from collections.abc import Mapping
+
+from broker.chains import Chain
+from broker.interface import Broker
+from policies.errors import Code, Refusal
+from policies.hosts import Endpoint
+from policies.policy import Policy
+from sidecar import admin
+from sidecar.authority import Authority
+from sidecar.caller import Caller, Entry
+from sidecar.config import Limits, UpstreamConfig
+from sidecar.dialler import Dialler
+from sidecar.edge.doorway import Doorway
+from sidecar.edge.tls import Terminator
+from sidecar.engines.choice import EngineName, Engines
+from sidecar.gate.phases import Gate
+from sidecar.listeners import Listeners
+
+FLUSH_SECONDS = 2  # at exit, for clients to take the last bytes of their replies
+WANTED_FILES = 65536
+
+_SO_NETNS_COOKIE = 71  # asm-generic/socket.h
+
+
+class Sidecar:
+    """Make it on the running loop, and end it with `drain`."""
+
+    def __init__(
+        self,
+        broker: Broker,
+        policy: Policy,
+        authority: Authority,
+        upstream: UpstreamConfig,
+        limits: Limits,
+        engine: EngineName = "auto",
+    ) -> None:
+        self._own: set[Endpoint] = set()
+        self._gate = Gate(broker, Dialler(upstream, limits, broker.secrets, self._own), limits)
+        self._policy = policy
+        self._terminator = Terminator(authority)
+        self._engine = engine
+        self._callers: dict[Caller, tuple[Doorway, Engines]] = {}
+        self._admin: list[asyncio.Server] = []
+        self._reviews: set[asyncio.Task[None]] = set()
+        self._clock = asyncio.create_task(self._keep_time())
+        broker.on_revocation(self._review_all)
+        _raise_file_limit()
+
+    async def attach(
+        self, caller: Caller, listeners: Listeners, credential: str | None = None
+    ) -> None:
+        """Serve `caller` on `listeners`. With a `credential`, each client must show it."""
+        caller.standing = self._gate.stand(caller, caller.chain, self._policy)
+        entry = Entry(caller, None if credential is None else credential.encode())
+        engines = Engines(self._gate, self._engine)
+        doorway = Doorway(self._gate, self._terminator, engines, entry)
+        self._callers[caller] = doorway, engines
+        self._note_own(listeners.proxy)
+        await doorway.listen(listeners)
+
+    def reconfigure(
+        self,
+        policy: Policy,
+        upstream: UpstreamConfig,
+        limits: Limits,
+        chains: Mapping[Caller, Chain],
+    ) -> None:
+        """Switch all at once, or raise and change nothing. Streams that are still allowed go on."""
+        gate = self._gate
+        dialler = Dialler(upstream, limits, gate.broker.secrets, self._own)
+        standings = {
+            caller: gate.stand(caller, chains.get(caller, caller.chain), policy)
+            for caller in {*self._callers, *chains}
+        }
+        self._policy, gate.dialler, gate.limits = policy, dialler, limits
+        for caller, standing in standings.items():
+            caller.chain, caller.standing = standing.chain, standing
+        for _, engines in self._callers.values():
+            engines.reset()
+        self._review_all()
+
+    async def serve_admin(self, sock: socket.socket) -> None:
+        """Health, readiness and metrics. The gate never lets a sandbox dial this address."""
+        self._note_own(sock)
+        self._admin.append(await admin.serve(sock, self._ready, self._metrics))
+
+    async def drain(self, seconds: float) -> None:
+        """Take no more requests, give those under way `seconds` to end, and cut the rest."""
+        self._gate.draining = True
+        for doorway, _ in self._callers.values():
+            doorway.stop_listening()
+        try:
+            await self._until_idle(seconds)
+        finally:
+            self._clock.cancel()
+            for caller, (doorway, engines) in self._callers.items():
+                for exchange in list(caller.exchanges):
+                    exchange.abort(Refusal(Code.SHUTTING_DOWN, "the sidecar is shutting down"))
+                for stream in list(doorway.streams):
+                    stream.close()
+                engines.reset()
+            for server in self._admin:
+                server.close()
+        await self._until_idle(FLUSH_SECONDS)
+
+    async def _until_idle(self, seconds: float) -> None:
+        deadline = asyncio.get_running_loop().time() + seconds
+        while asyncio.get_running_loop().time() < deadline and any(
+            caller.exchanges or any(stream.get_write_buffer_size() for stream in doorway.streams)
+            for caller, (doorway, _) in self._callers.items()
+        ):
+            await asyncio.sleep(0.02)
+
+    async def _keep_time(self) -> None:
+        """One timer for all time-outs and expiries, in place of one for each request."""
+        while True:
+            await asyncio.sleep(1)
+            for caller, (_, engines) in self._callers.items():
+                engines.tick()
+                for exchange in list(caller.exchanges):
+                    exchange.tick()
+            self._review_all()
+
+    def _review_all(self) -> None:
+        loop = asyncio.get_running_loop()
+        for caller in self._callers:
+            for exchange in list(caller.exchanges):
+                review = asyncio.Task(exchange.review(), loop=loop, eager_start=True)
+                if not review.done():
+                    self._reviews.add(review)
+                    review.add_done_callback(self._reviews.discard)
+
+    def _note_own(self, sock: socket.socket) -> None:
+        if sock.family in (socket.AF_INET, socket.AF_INET6) and _in_our_network(sock):
+            self._own.add(Endpoint(*sock.getsockname()[:2]))
+
+    def _ready(self) -> bool:
+        return bool(self._callers) and not self._gate.draining and self._gate.broker.healthy()
+
+    def _metrics(self) -> str:
+        return self._gate.metrics.render(
+            connections=sum(len(doorway.streams) for doorway, _ in self._callers.values()),
+            exchanges=sum(len(caller.exchanges) for caller in self._callers),
+        )
+
+
+def _in_our_network(sock: socket.socket) -> bool:
+    """A listener inside a sandbox shares only its number with a port out here."""
+    try:
+        with socket.socket() as ours:
+            cookies = {
+                each.getsockopt(socket.SOL_SOCKET, _SO_NETNS_COOKIE, 8) for each in (sock, ours)
+            }
+    except OSError:
+        return True
+    return len(cookies) == 1
+
+
+def _raise_file_limit() -> None:
+    """The usual soft limit of 1,024 is less than one sandbox may use."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = WANTED_FILES if hard == resource.RLIM_INFINITY else min(hard, WANTED_FILES)
+    if 0 <= soft < wanted:
+        with contextlib.suppress(OSError, ValueError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
