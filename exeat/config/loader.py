@@ -48,6 +48,7 @@ def load(path: str | os.PathLike[str] | None = None) -> Config:
     return Config(
         project=file.project or default_project(folder),
         path=folder / path.name,
+        named=path.absolute(),
         digest=hashlib.sha256(data).hexdigest(),
         secrets=file.secrets,
         agents=file.agents,

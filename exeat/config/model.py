@@ -48,6 +48,9 @@ class ConfigFile(Model):
 class Config:
     project: str
     path: Path | None = None
+    """In its real folder."""
+    named: Path | None = None
+    """As the user wrote it, made absolute. It may pass through links, and those may move."""
     digest: str = ""
     """SHA-256, in hex, of the very bytes that were parsed."""
     secrets: dict[str, SecretConfig] = field(default_factory=dict)

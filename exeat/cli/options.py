@@ -1,0 +1,43 @@
+"""Options that several commands share."""
+
+import argparse
+import os
+from typing import TYPE_CHECKING
+
+from policies.units import parse_duration
+
+if TYPE_CHECKING:
+    from exeat.config import Config
+
+
+def add_agent(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--agent", metavar="NAME", help="from the configuration; optional if it has only one"
+    )
+    parser.add_argument("--task", metavar="ID", help="a child of the agent with its own budget")
+
+
+def add_scope(parser: argparse.ArgumentParser) -> None:
+    scope = parser.add_mutually_exclusive_group()
+    scope.add_argument("--project", metavar="NAME", help="in place of the configuration's project")
+    scope.add_argument(
+        "--all-projects", action="store_true", help="the default where there is no configuration"
+    )
+
+
+def scope(args: argparse.Namespace) -> "tuple[str | None, Config | None]":
+    """The project that a command is about, or None for all, and its configuration if known."""
+    from exeat.config import load
+    from exeat.config.model import DEFAULT_FILE
+
+    if args.project or args.all_projects or not (args.config or os.path.lexists(DEFAULT_FILE)):
+        return args.project, None
+    config = load(args.config)
+    return config.project, config
+
+
+def duration(text: str) -> int:
+    try:
+        return 0 if text in ("0", "0s") else parse_duration(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None

@@ -1,0 +1,180 @@
+"""One agent behind one sidecar: the place where the packages are wired together."""
+
+import asyncio
+import logging
+import os
+import pwd
+import time
+from collections.abc import AsyncIterator, Coroutine, Mapping
+from contextlib import asynccontextmanager, closing
+from pathlib import Path
+from typing import Any, Self
+
+from broker.chains import Chain
+from broker.config import AgentConfig
+from broker.local import LocalBroker
+from broker.minting import mint
+from exeat.config import Config
+from exeat.home import state_home
+from exeat.summary import summarise
+from exeat.terminal import note
+from exeat.trust import require_trusted
+from policies.errors import ExeatError
+from policies.policy import Policy
+from sidecar.authority import Authority
+from sidecar.caller import Caller
+from sidecar.engines.choice import EngineName
+from sidecar.listeners import Listeners
+from sidecar.server import Sidecar
+from tokenizer.config import SecretConfig
+from tokenizer.placeholders import Placeholders
+from tokenizer.store import SecretStore
+
+RENEWAL_CHECK = 0.25  # seconds; a timer would not count the time that a laptop slept
+
+
+class Session:
+    """Made by `open`. `config` and `chain` are always the ones in force."""
+
+    def __init__(
+        self,
+        config: Config,
+        home: Path,
+        agent: str,
+        policy: Policy,
+        broker: LocalBroker,
+        caller: Caller,
+        engine: EngineName,
+    ) -> None:
+        authority = Authority.open(home / "keys")
+        self.config = config
+        self.home = home
+        self.ca_pem = authority.certificate_pem
+        self.placeholders = caller.placeholders
+        self.chain: Chain = caller.chain
+        self.sidecar = Sidecar(broker, policy, authority, config.upstream, config.limits, engine)
+        self._agent = agent
+        self._policy = policy
+        self._broker = broker
+        self._caller = caller
+        self._minted_at = time.time()
+
+    @classmethod
+    @asynccontextmanager
+    async def open(
+        cls,
+        config: Config,
+        *,
+        agent: str | None,
+        task: str | None = None,
+        engine: EngineName = "auto",
+        runtime: str = "none",
+        renew: bool = False,
+    ) -> AsyncIterator[Self]:
+        """On the way out, open requests are cut off, and the ledger and journal are settled."""
+        home, agent = state_home(), config.choose_agent(agent)
+        policy = _admit(config, home)
+        for warning in config.warnings:
+            note(f"warning: {warning}")
+        chain = mint(home, config.project, config.agents, agent, task)
+        with closing(SecretStore(config.secrets, os.environ)) as store:
+            placeholders = Placeholders(store)
+            for warning in await placeholders.issue(sorted(chain.secrets)):
+                note(f"warning: {warning}")
+            caller = Caller(os.urandom(6).hex(), chain, placeholders, launched_by(), runtime)
+            async with LocalBroker(home, store) as broker:
+                session = cls(config, home, agent, policy, broker, caller, engine)
+                renewal = asyncio.create_task(session._keep_renewed()) if renew else None
+                try:
+                    yield session
+                finally:
+                    if renewal:
+                        renewal.cancel()
+                    await session.sidecar.drain(0)
+
+    @property
+    def secrets(self) -> dict[str, SecretConfig]:
+        """Those that the sandbox has a placeholder for."""
+        held = self.placeholders.environment()
+        return {
+            name: secret
+            for name, secret in self.config.secrets.items()
+            if name in self.chain.secrets and secret.env in held
+        }
+
+    async def attach(self, listeners: Listeners, credential: str | None = None) -> None:
+        """Start serving the sandbox. `credential` is a proxy password that it must present."""
+        await self.sidecar.attach(self._caller, listeners, credential)
+
+    async def reload(self, config: Config) -> None:
+        """Switch to `config` all at once, or raise and change nothing."""
+        policy = await asyncio.to_thread(_admit, config, self.home)
+        self._switch(config, policy)
+        for warning in config.warnings:
+            note(f"warning: {warning}")
+        # Only now, so that a secret that can't be read never keeps a wider policy in force.
+        for name in sorted(self.chain.secrets):
+            try:
+                warnings = await self.placeholders.issue([name])
+            except ExeatError as error:
+                warnings = [str(error)]
+            for warning in warnings:
+                note(f"warning: {warning}")
+
+    def standing(self) -> str:
+        if self._agent not in self.config.agents:
+            return f"it no longer has the agent {self._agent}, so every request is refused"
+        return f"serving {self.chain.path} under policy {self._policy.revision}"
+
+    def refusal_summary(self) -> str:
+        """What was refused and the rule that would allow it; empty if nothing was."""
+        caller = self._caller
+        return summarise(caller.refusals, caller.refused, ad_hoc=self.config.path is None)
+
+    def _switch(self, config: Config, policy: Policy) -> None:
+        agents = config.agents if self._agent in config.agents else self._with_no_rights()
+        now = time.time()
+        chain = mint(self.home, config.project, agents, self._agent, self.chain.task, now)
+        self.sidecar.reconfigure(policy, config.upstream, config.limits, {self._caller: chain})
+        self._broker.secrets.reconfigure(config.secrets)
+        self.config, self._policy, self.chain, self._minted_at = config, policy, chain, now
+
+    def _with_no_rights(self) -> Mapping[str, AgentConfig]:
+        """The same path with empty grants, so that refusals are still recorded under its name."""
+        names = self.chain.path.split("/")[: -1 if self.chain.task else None]
+        parents = [None, *names]
+        return {name: AgentConfig(parent=parents[depth]) for depth, name in enumerate(names)}
+
+    async def _keep_renewed(self) -> None:
+        failing = False
+        while True:
+            await asyncio.sleep(RENEWAL_CHECK)
+            if time.time() < (self._minted_at + self.chain.expires_at) / 2:
+                continue
+            try:
+                self._switch(self.config, self._policy)
+                failing = False
+            except ExeatError as error:
+                if not failing:
+                    note(f"can't renew the chain, and will keep trying: {error}")
+                failing = True
+
+
+def run_loop[T](main: Coroutine[Any, Any, T]) -> T:
+    import uvloop
+
+    logging.basicConfig(format="exeat: %(message)s")
+    return uvloop.run(main)
+
+
+def launched_by() -> str:
+    """From the kernel and not from $USER, which anyone can set."""
+    try:
+        return pwd.getpwuid(os.getuid()).pw_name
+    except KeyError:
+        return f"uid:{os.getuid()}"
+
+
+def _admit(config: Config, home: Path) -> Policy:
+    require_trusted(config, home, config.named)
+    return Policy.load(config.policy, home / "cache")

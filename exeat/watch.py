@@ -1,0 +1,74 @@
+"""Reloading a session when its configuration or Rego changes, or when asked to."""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from exeat.config import Config, load
+from exeat.session import Session
+from exeat.terminal import note
+from policies.bundles import policy_files
+from policies.errors import ExeatError
+
+POLL_SECONDS = 0.5
+
+type Stamp = tuple[int, ...] | None
+
+
+class Watcher:
+    """Polls, since inotify misses network folders and the link swaps of a ConfigMap."""
+
+    def __init__(self, config: Config) -> None:
+        """Made before the session opens, so that an edit during start-up is not missed."""
+        self._config = config
+        self._asked = asyncio.Event()
+        self._tried = self._stamps()
+
+    def ask(self) -> None:
+        self._asked.set()
+
+    async def keep_current(self, session: Session, reloaded: Callable[[], None]) -> None:
+        seen = self._tried
+        while True:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._asked.wait(), POLL_SECONDS)
+            before, seen = seen, await asyncio.to_thread(self._stamps)
+            # Half a file can be valid and lack its deny rules, so let the writer finish first.
+            if self._asked.is_set() or before == seen != self._tried:
+                self._asked.clear()
+                self._tried = seen
+                await self._reload(session, reloaded)
+
+    async def _reload(self, session: Session, reloaded: Callable[[], None]) -> None:
+        try:
+            # Watched from now on even if its Rego is broken, so that the mending is noticed.
+            self._config = await asyncio.to_thread(load, self._config.named)
+            stamps = await asyncio.to_thread(self._stamps)
+            self._tried = {path: self._tried.get(path, stamps[path]) for path in stamps}
+            await session.reload(self._config)
+        except Exception as error:  # whatever went wrong, the next edit must still be read
+            cause = str(error) if isinstance(error, ExeatError | OSError) else repr(error)
+            note(f"reload failed, keeping the last good configuration: {' '.join(cause.split())}")
+            return
+        try:
+            reloaded()
+        except (ExeatError, OSError) as error:
+            note(f"the env file is out of date: {error}")
+        note(f"reloaded {self._config.named}: {session.standing()}")
+
+    def _stamps(self) -> dict[Path, Stamp]:
+        config, proxy = self._config, self._config.upstream.proxy
+        paths = [config.named, config.upstream.ca_file, proxy.ca_file if proxy else None]
+        for path in config.policy.rego:
+            with suppress(OSError):  # loading it will say why
+                paths += policy_files(path)
+        return {path: _stamp(path) for path in paths if path}
+
+
+def _stamp(path: Path) -> Stamp:
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
