@@ -23,6 +23,7 @@ from policies.errors import ExeatError
 
 VERSION = 1
 MAX_RUNS = 32  # for each folder; older ones are merged into one long run
+MANY_FOLDERS = 256  # past this, those that no longer exist are forgotten
 MAX_FILES = 10_000  # that one configuration may name
 
 _DISTRUSTED = "distrusted"  # in place of a digest
@@ -122,6 +123,7 @@ def sandbox_may_write(folders: Iterable[Path], home: Path) -> Iterator[None]:
     with lock_path.open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)  # the kernel lets go of it however this process ends
         with _record(home) as record:
+            _forget_deleted(record)
             for name in names:
                 run = _Run(run_id, time.clock_gettime_ns(_CLOCK_REALTIME_COARSE))
                 record.runs[name] = [*_merge_oldest(record.runs.get(name, [])), run]
@@ -173,6 +175,12 @@ def _stamp(path: Path) -> int | None:
         return path.lstat().st_ctime_ns
     except OSError:
         return None
+
+
+def _forget_deleted(record: _Record) -> None:
+    if len(record.runs) > MANY_FOLDERS:
+        record.runs = {name: runs for name, runs in record.runs.items() if os.path.lexists(name)}
+        record.accepted = {name: d for name, d in record.accepted.items() if os.path.lexists(name)}
 
 
 def _merge_oldest(runs: list[_Run]) -> list[_Run]:

@@ -22,8 +22,10 @@ from exeat.environment import (
     write_trust_files,
 )
 from exeat.home import state_home
+from exeat.links import real, within_any
 from exeat.runtimes.base import Command, Sandbox
 from exeat.runtimes.registry import DEFAULT_RUNTIME, find_runtime
+from exeat.runtimes.view import SYSTEM_FOLDERS
 from exeat.terminal import note, printable
 from exeat.trust import require_trusted, sandbox_may_write
 from policies.errors import ExeatError
@@ -122,6 +124,11 @@ async def _serve(
 
 
 def _configuration(args: argparse.Namespace) -> Config:
+    if not (args.allow or args.config or args.agent or os.path.lexists(DEFAULT_FILE)):
+        raise ExeatError(
+            f"there is no {DEFAULT_FILE} here",
+            "write one with `exeat init`, name yours with -c FILE, or do without: --allow HOST",
+        )
     if not args.allow:
         return load(args.config or DEFAULT_FILE)
     if args.config or args.agent:
@@ -137,7 +144,8 @@ def _trust_files(ca_pem: bytes, config: Config) -> dict[Path, bytes]:
     key = hashlib.sha256(os.fsencode(extra_ca or "")).hexdigest()[:16]
     cached = write_trust_files(state_home() / "cache" / f"roots-{key}", ca_pem, extra_ca)
     # Over the system's too, for programs that read no variable or are given none.
-    bundles = [_TRUST_INSIDE.bundle, *filter(Path.is_file, SYSTEM_BUNDLES)]
+    systems = (real(path) for path in SYSTEM_BUNDLES if path.is_file())
+    bundles = [_TRUST_INSIDE.bundle, *(p for p in systems if within_any(p, SYSTEM_FOLDERS))]
     files = dict.fromkeys(bundles, cached.bundle.read_bytes())
     return files | {_TRUST_INSIDE.java_store: cached.java_store.read_bytes()}
 

@@ -15,6 +15,7 @@ class Kind(StrEnum):
     OMIT = "omit"  # a read-only folder, without `names`
     HIDE = "hide"  # empty; the sandbox ends if the host replaces it
     BLOCK = "block"  # a socket of the host's, which may come and go
+    FORBID = "forbid"  # a file that is removed if it appears
 
 
 class Step(NamedTuple):

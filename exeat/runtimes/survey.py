@@ -14,18 +14,18 @@ MAX_GIT_CONFIG = 2**20
 
 
 def survey(folder: Path) -> tuple[list[Path], list[Path]]:
-    """The sockets and named pipes in `folder`, and each `.git`."""
-    sockets, repositories = [], []
+    """The sockets and named pipes in `folder`, and the `.git` files of its submodules."""
+    sockets, pointers = [], []
     for entry in islice(_walk(folder, skip=(".git", "node_modules", "site-packages")), MAX_ENTRIES):
-        if entry.name == ".git":
-            repositories.append(Path(entry))
+        if entry.name == ".git" and entry.is_file():
+            pointers.append(Path(entry))
         elif not (
             entry.is_file(follow_symlinks=False)
             or entry.is_dir(follow_symlinks=False)
             or entry.is_symlink()
         ):
             sockets.append(Path(entry))
-    return sockets, repositories
+    return sockets, pointers if os.path.isdir(folder / ".git/modules") else []
 
 
 def bound_sockets() -> list[Path]:
@@ -65,7 +65,7 @@ def other_names(files: Iterable[Path], folders: Iterable[Path]) -> list[Path]:
 def git_controls(git: Path) -> list[Path]:
     """The files through which a repository makes the user's own git run a program."""
     if not os.path.isdir(git):
-        return [git]  # a submodule's or worktree's pointer to the real folder
+        return [git]  # at most, a worktree's pointer to the real folder
     controls = []
     for folder in _git_folders(git):
         with suppress(OSError):
@@ -79,6 +79,12 @@ def git_controls(git: Path) -> list[Path]:
             found = re.findall(pattern, config.read(MAX_GIT_CONFIG), re.I | re.M)
             controls += [git.parent / os.fsdecode(path) for path in found]
     return [path for path in controls if os.path.exists(path)]
+
+
+def git_redirects(git: Path) -> list[Path]:
+    """Where a new file would send git to another folder for its hooks and configuration."""
+    paths = (folder / "commondir" for folder in _git_folders(git))
+    return [path for path in paths if not os.path.lexists(path)]
 
 
 def _git_folders(git: Path) -> Iterator[Path]:

@@ -11,7 +11,7 @@ from pathlib import Path
 from exeat.links import real, route, within, within_any
 from exeat.runtimes.base import Mount, SandboxSpec
 from exeat.runtimes.steps import Kind, Step
-from exeat.runtimes.survey import bound_sockets, git_controls, other_names, survey
+from exeat.runtimes.survey import bound_sockets, git_controls, git_redirects, other_names, survey
 from exeat.runtimes.tools import Tools
 from policies.errors import ExeatError
 
@@ -65,7 +65,9 @@ def plan_view(spec: SandboxSpec, environ: Mapping[str, str]) -> View:
         plan.omit(path)
     if within_any(user_home, (Path("/opt"), Path("/usr/home"))):
         plan.omit(user_home)
-    plan.omit_nothing(Path("/etc"))
+    # ssh refuses an included file whose owner it doesn't know, and inside that includes root.
+    plan.omit(Path("/etc/ssh/ssh_config.d"))
+    plan.freeze(Path("/etc"))  # so that the runtime's own files there can't be unseated
     _guard_shared_folders(plan, spec)
 
     search_path = [
@@ -88,16 +90,18 @@ def _find_tools(spec: SandboxSpec, user_home: Path, environ: Mapping[str, str]) 
 
 
 def _guard_shared_folders(plan: "_Plan", spec: SandboxSpec) -> None:
-    # A mount that names the very socket, or the very file of git's, is the user's own choice.
+    # A mount that names the very socket, or `.git` itself, is the user's own choice.
     named = {mount.source for mount in spec.mounts}
     sockets, read_only = bound_sockets(), list(spec.read_only)
     for mount in spec.shared:
-        found, repositories = survey(mount.source)
+        found, submodules = survey(mount.source)
         sockets += found
-        for git in repositories if mount.writable else ():
-            read_only += [path for path in git_controls(git) if path not in named]
+        if mount.writable and (git := mount.source / ".git") not in named:
+            read_only += [*git_controls(git), *submodules]
+            for path in git_redirects(git):
+                plan.add_wherever(Kind.FORBID, real(path))
     for path in set(sockets) - named:
-        plan.block(path)
+        plan.add_wherever(Kind.BLOCK, path)
     for path in (*read_only, *other_names(spec.read_only, spec.writable)):
         plan.protect(path)
 
@@ -114,7 +118,13 @@ class _Plan:
     def add(self, kind: Kind, target: Path, source: Path | str = "", write: bool = False) -> None:
         self._steps.add(Step(kind, str(target), str(source), write))
 
+    def add_wherever(self, kind: Kind, path: Path) -> None:
+        for _, target in self._places(path):
+            self.add(kind, target)
+
     def protect(self, path: Path) -> None:
+        if not os.path.lexists(path):
+            return
         self._pin_route(path)
         path = real(path)
         for mount in self.mounts:
@@ -127,8 +137,14 @@ class _Plan:
 
     def hide(self, path: Path) -> None:
         self._pin_route(path)
-        path = real(path)
+        *steps, path = route(path)
         self.omit(path)
+        for step in steps:
+            # A rotation may point a link at a new file, as Kubernetes does.
+            if os.path.islink(step) or not os.path.lexists(step):
+                for mount, target in self._places(step):
+                    if not mount.writable:
+                        self.freeze(target.parent)
         for mount, target in self._places(path):
             if not mount.writable:
                 continue
@@ -151,16 +167,17 @@ class _Plan:
                 self._omitted[target.parent].add(target.name)
         self._steps -= {step for step in self._steps if step.source == str(path)}
 
-    def omit_nothing(self, folder: Path) -> None:
-        """Make the folder the sandbox's own, so that files can be laid in it."""
+    def freeze(self, folder: Path) -> None:
+        """Give the sandbox its own list of the folder's entries, as they are now."""
         self._omitted.setdefault(folder, set())
 
-    def block(self, socket: Path) -> None:
-        for _, target in self._places(socket):
-            self.add(Kind.BLOCK, target)
-
     def steps(self) -> list[Step]:
-        steps = [*self._steps]
+        hidden = [Path(step.target) for step in self._steps if step.kind == Kind.HIDE]
+        steps = [
+            step
+            for step in self._steps
+            if step.source or not within_any(Path(step.target).parent, hidden)
+        ]
         for folder, names in self._omitted.items():
             steps.append(Step(Kind.OMIT, str(folder), names=tuple(sorted(names))))
         # Parents before children, since a mount covers all that was below it.

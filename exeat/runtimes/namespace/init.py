@@ -126,8 +126,8 @@ def _supervise(
         os.close(descriptor)
     os.read(started, 1)  # closed by exec; a signal sent sooner would find no process group
     while True:
-        ready = select.select([channel, woken], [], [])[0]
-        if channel in ready:
+        ready = select.select([channel.fileno(), woken], [], [])[0]
+        if channel.fileno() in ready:
             request, _ = channel.receive()  # EOFError: the launcher has died, so the sandbox does
             with suppress(ProcessLookupError):
                 os.kill(-child if request["group"] else child, request["signal"])

@@ -1,11 +1,10 @@
 """The process between the launcher and init. The sandbox can neither see nor signal it.
 
-It keeps its capabilities for one job. When the host replaces a file by renaming another over it,
-the kernel drops the sandbox's mounts on that name, and something must notice.
+It stays to do what a mount can't. When the host renames a new file over a guarded one, the kernel
+drops the sandbox's mounts on that name; and no mount can guard a file that doesn't exist yet.
 """
 
 import os
-import resource
 import select
 import signal
 import socket
@@ -20,6 +19,7 @@ from exeat.runtimes.namespace.init import SetupError, exit_code, run_init, stage
 from exeat.runtimes.steps import Kind, Step
 
 _FAILED = 125
+_SWEEP = 250  # milliseconds between looks for forbidden files
 
 
 def main() -> NoReturn:
@@ -28,8 +28,6 @@ def main() -> NoReturn:
     os.dup2(1, 0)
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    # A core dump may be piped to a program on the host.
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     code = _FAILED
     try:
         code = _run(channel)  # init, which is a fork, returns here too
@@ -57,24 +55,32 @@ def _run(channel: Channel) -> int:
         return run_init(channel, steps, entered, tell_entered)
     for descriptor in (tell_entered, *entered.trees.values()):
         os.close(descriptor)
+    forbidden = []
     try:
         if os.read(entered_root, 1):
-            _keep_guards(steps, mounts, init, channel)
+            forbidden = [step.target for step in steps if step.kind == Kind.FORBID]
+            _keep_guards(steps, forbidden, mounts, init, channel)
     finally:
         os.kill(init, signal.SIGKILL)
         status = os.waitpid(init, 0)[1]  # returns once every process inside has gone
+        _remove(forbidden)
     channel.send("exited", code=exit_code(status))
     return 0
 
 
-def _keep_guards(steps: list[Step], mounts: int, init: int, channel: Channel) -> None:
+def _keep_guards(
+    steps: list[Step], forbidden: list[str], mounts: int, init: int, channel: Channel
+) -> None:
     """Return when init has ended, or the launcher has."""
     events = select.poll()
     events.register(mounts, select.POLLPRI)
     events.register(linux.call("pidfd_open", init), select.POLLIN)
     events.register(channel, select.POLLRDHUP)
     root = os.open("/", os.O_PATH)
-    while [descriptor for descriptor, _ in events.poll()] == [mounts]:
+    while (ready := dict(events.poll(_SWEEP if forbidden else None))).keys() <= {mounts}:
+        _remove(forbidden)
+        if not ready:
+            continue
         for step in steps:
             if step.kind == Kind.HIDE and not _is_guarded(step):
                 reason = f"{step.target} was replaced or removed, so the sandbox was ended"
@@ -83,6 +89,12 @@ def _keep_guards(steps: list[Step], mounts: int, init: int, channel: Channel) ->
             if step.kind in (Kind.PIN, Kind.PROTECT) and not _is_guarded(step):
                 with suppress(OSError):
                     rebind(root, step.target, linux.READ_ONLY if step.kind == Kind.PROTECT else 0)
+
+
+def _remove(paths: list[str]) -> None:
+    for path in paths:
+        with suppress(OSError):
+            os.unlink(path)
 
 
 def _is_guarded(step: Step) -> bool:

@@ -22,6 +22,7 @@ from policies.errors import ExeatError
 from sidecar.listeners import Listeners
 
 USER = "agent"
+SHELL = "/bin/bash" if os.path.exists("/bin/bash") else "/bin/sh"
 PATIENCE = 60  # seconds, for the rest of a message
 
 # -I and -S: nothing is imported from the working folder, a variable or a .pth file.
@@ -68,7 +69,7 @@ class NamespaceSandbox:
             # A new program and not a fork, so it has none of this process's memory or variables.
             self._keeper = subprocess.Popen(
                 [sys.executable, *_KEEPER],
-                stdin=theirs,
+                stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.PIPE,
                 cwd="/",
@@ -119,7 +120,8 @@ class NamespaceSandbox:
 
     def _start(self, command: Command, streams: Streams) -> None:
         home = str(self._view.home)
-        own = {"HOME": home, "USER": USER, "LOGNAME": USER, "PWD": str(self._folder)}
+        own = {"HOME": home, "USER": USER, "LOGNAME": USER, "SHELL": SHELL}
+        own["PWD"] = str(self._folder)
         files = {**_etc_files(*self._ids, home), **command.files}
         pipes = streams.open_pipes()
         self._send(
@@ -182,10 +184,9 @@ class NamespaceSandbox:
 
 def _etc_files(uid: int, gid: int, home: str) -> dict[Path, bytes]:
     """The host's would name its users and hosts, and lead to services that aren't inside."""
-    shell = "/bin/bash" if os.path.exists("/bin/bash") else "/bin/sh"
     files = {
         "passwd": "root:x:0:0::/root:/bin/sh\n"
-        f"{USER}:x:{uid}:{gid}::{home}:{shell}\n"
+        f"{USER}:x:{uid}:{gid}::{home}:{SHELL}\n"
         "nobody:x:65534:65534::/:/bin/false\n",
         "group": f"root:x:0:\n{USER}:x:{gid}:\nnogroup:x:65534:\n",
         "hostname": "exeat\n",
