@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import os
-import pwd
 import time
 from collections.abc import AsyncIterator, Coroutine, Mapping
 from contextlib import asynccontextmanager, closing
@@ -16,6 +15,7 @@ from broker.local import LocalBroker
 from broker.minting import mint
 from exeat.config import Config
 from exeat.home import state_home
+from exeat.launcher import launched_by
 from exeat.summary import summarise
 from exeat.terminal import note
 from exeat.trust import require_trusted
@@ -165,14 +165,6 @@ def run_loop[T](main: Coroutine[Any, Any, T]) -> T:
 
     logging.basicConfig(format="exeat: %(message)s")
     return uvloop.run(main)
-
-
-def launched_by() -> str:
-    """From the kernel and not from $USER, which anyone can set."""
-    try:
-        return pwd.getpwuid(os.getuid()).pw_name
-    except KeyError:
-        return f"uid:{os.getuid()}"
 
 
 def _admit(config: Config, home: Path) -> Policy:

@@ -1,4 +1,4 @@
-"""What every listing command shares: `--format`, the project it is about, and the three formats."""
+"""What every listing command shares: `--format`, and the three formats."""
 
 import argparse
 import csv
@@ -11,6 +11,7 @@ from itertools import batched
 from typing import Any, NamedTuple
 
 from exeat.terminal import paint, printable
+from policies.units import format_size
 
 MAX_CELL = 160  # characters, in a table only
 _ROWS_MEASURED = 1000  # at a time, so that a table of any length prints in flat memory
@@ -27,6 +28,13 @@ class Column(NamedTuple):
     text: Callable[[Row], str]
     right: bool = False
     alarming: Callable[[Row], bool] | None = None
+
+
+PROJECT = Column("PROJECT", lambda row: row["project"])
+
+
+def size_column(title: str, field: str) -> Column:
+    return Column(title, lambda row: "" if row[field] is None else format_size(row[field]), True)
 
 
 def add_format(parser: argparse.ArgumentParser) -> None:

@@ -2,12 +2,11 @@
 
 import argparse
 import os
-from typing import TYPE_CHECKING
 
+from exeat.config import Config, load
+from exeat.config.model import DEFAULT_FILE
+from policies.errors import ExeatError
 from policies.units import parse_duration
-
-if TYPE_CHECKING:
-    from exeat.config import Config
 
 
 def add_agent(parser: argparse.ArgumentParser) -> None:
@@ -18,21 +17,21 @@ def add_agent(parser: argparse.ArgumentParser) -> None:
 
 
 def add_scope(parser: argparse.ArgumentParser) -> None:
-    scope = parser.add_mutually_exclusive_group()
-    scope.add_argument("--project", metavar="NAME", help="in place of the configuration's project")
-    scope.add_argument(
+    either = parser.add_mutually_exclusive_group()
+    either.add_argument("--project", metavar="NAME", help="in place of the configuration's project")
+    either.add_argument(
         "--all-projects", action="store_true", help="the default where there is no configuration"
     )
 
 
-def scope(args: argparse.Namespace) -> "tuple[str | None, Config | None]":
+def scope(args: argparse.Namespace) -> tuple[str | None, Config | None]:
     """The project that a command is about, or None for all, and its configuration if known."""
-    from exeat.config import load
-    from exeat.config.model import DEFAULT_FILE
-
     if args.project or args.all_projects or not (args.config or os.path.lexists(DEFAULT_FILE)):
         return args.project, None
-    config = load(args.config)
+    try:
+        config = load(args.config)
+    except ExeatError as error:
+        raise ExeatError(error.reason, error.hint or "mend it, or pass --project NAME") from None
     return config.project, config
 
 

@@ -1,0 +1,66 @@
+"""List the recorded requests, one row each, oldest first.
+
+It is about the configuration's project where there is a configuration, and all projects otherwise.
+`exeat audit verify` proves that the log is whole.
+"""
+
+import argparse
+
+from exeat.api import AUDIT_FIELDS, audit_rows
+from exeat.cli import listing
+from exeat.cli.listing import Column, Row
+from exeat.cli.options import add_scope, scope
+from exeat.home import state_home
+from exeat.terminal import note
+from policies.hosts import Endpoint
+
+EXAMPLES = """\
+  exeat audit
+  exeat audit --format jsonl | jq 'select(.decision == "deny")'
+  exeat audit --all-projects --format csv > requests.csv
+"""
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_scope(parser)
+    listing.add_format(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    project, _ = scope(args)
+    table = TABLE if project else (TABLE[0], listing.PROJECT, *TABLE[1:])
+    listed = listing.write(audit_rows(project), args.format, AUDIT_FIELDS, table)
+    if not listed and args.format == "table":
+        if project:
+            note(f"no requests are recorded for {project}; --all-projects shows other projects")
+        else:
+            note(f"no requests are recorded in {state_home()}; `exeat run` records each one")
+    return 0
+
+
+def _result(row: Row) -> str:
+    words = [row["status"], row["code"]]
+    if row["outcome"] in ("open", "unknown"):
+        words.append(row["outcome"])
+    if row["count"] > 1:
+        words.append(f"x{row['count']:,}")
+    return " ".join(str(word) for word in words if word)
+
+
+def _request(row: Row) -> str:
+    usual = {"https": 443, "http": 80}.get(row["protocol"], 0)
+    authority = Endpoint(row["host"], row["port"] or usual).authority(usual)
+    scheme = "http://" if row["protocol"] == "http" and row["host"] else ""
+    return f"{row['method']} {scheme}{authority}{row['path']}".strip()
+
+
+TABLE = (
+    Column("TIME (UTC)", lambda row: row["time"][:19].replace("T", " ")),
+    Column("AGENT", lambda row: row["agent"]),
+    Column("DECISION", lambda row: row["decision"], alarming=lambda row: row["decision"] == "deny"),
+    Column("RESULT", _result, alarming=lambda row: bool(row["code"])),
+    listing.size_column("SENT", "bytes_sent"),
+    listing.size_column("RECEIVED", "bytes_received"),
+    Column("SECRETS", lambda row: ",".join(row["secrets"])),
+    Column("REQUEST", _request),  # last, since the agent chose it and it may imitate a column
+)
