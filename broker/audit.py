@@ -107,7 +107,7 @@ def _read(path: Path) -> Iterator[tuple[Record, bytes]]:
     with path.open("rb") as file:
         for number, line in enumerate(lines(file), start=1):
             if not line.endswith(b"\n") or b"\0" in line:
-                return  # torn by a crash, or still being written
+                return  # torn by a crash, or still being written; verify reads no further either
             try:
                 record = orjson.loads(line)
                 if record["type"] == "segment" and record["v"] > VERSION:

@@ -11,7 +11,7 @@ from typing import Self
 
 from broker.allowance import BlockAllowance
 from broker.chains import Chain
-from broker.database import STORE_ERRORS, explained, store_refusal
+from broker.database import STORE_ERRORS, NewerFormat, explained, store_refusal
 from broker.interface import Allowance, Context, Recorder
 from broker.journal import SEGMENT_SIZE, Journal
 from broker.ledger import Granted, Ledger, Payer, Renewal
@@ -50,7 +50,7 @@ class LocalBroker:
         self._allowances: dict[Payer, BlockAllowance] = {}
         self._callbacks: list[Callable[[], None]] = []
         self._trusted_until = 0.0
-        self._ledger_works = True
+        self._failing: set[str] = set()  # the ledger's methods whose last call failed
         self._forfeits_written: set[str] = set()
         self._stopping = asyncio.Event()
         self._ledger_thread = ThreadPoolExecutor(1, "ledger")
@@ -101,7 +101,7 @@ class LocalBroker:
 
     def healthy(self) -> bool:
         fresh = time.monotonic() <= self._trusted_until
-        return fresh and self._ledger_works and self._journal.healthy
+        return fresh and not self._failing and self._journal.healthy
 
     def _open(self) -> Segment:
         with explained(f"use the state in {self._home}"), ExitStack() as stack:
@@ -144,17 +144,17 @@ class LocalBroker:
 
     async def _in_ledger[*Args, T](self, work: Callable[[*Args], T], *args: *Args) -> T:
         try:
-            return await self._loop.run_in_executor(self._ledger_thread, work, *args)
+            result = await self._loop.run_in_executor(self._ledger_thread, work, *args)
         except (*STORE_ERRORS, RuntimeError) as error:  # the last, once the thread has ended
-            if self._ledger_works:
+            if not self._failing:
                 log.error("the ledger failed: %s", error)
-            self._ledger_works = False
+            self._failing.add(work.__name__)
             raise store_refusal(Code.LEDGER_FAILED, "ledger", error) from error
+        self._failing.discard(work.__name__)
+        return result
 
     async def _renew(self, renewal: Renewal) -> Granted:
-        granted = await self._in_ledger(self._ledger.renew, self._writer.id, renewal)
-        self._ledger_works = True
-        return granted
+        return await self._in_ledger(self._ledger.renew, self._writer.id, renewal)
 
     async def _report(self) -> None:
         due = [allowance for allowance in self._allowances.values() if allowance.tick()]
@@ -184,11 +184,10 @@ class LocalBroker:
     async def _tidy(self) -> None:
         """Write the counts of refusals, and clear up after writers that have died."""
         self._recorders.write_counts()
-        with suppress(*STORE_ERRORS):  # the journal's own checkpoints report a failing store
+        with suppress(*STORE_ERRORS, NewerFormat):  # checkpoints and verify report these
             await self._loop.run_in_executor(self._journal_thread, self._segments.recover)
         with suppress(Refusal):
             await self._record_forfeits()
-            self._ledger_works |= not self._allowances
 
     async def _record_forfeits(self) -> None:
         forfeits = await self._in_ledger(self._ledger.forfeit, self._writer.id)

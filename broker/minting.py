@@ -7,7 +7,7 @@ from pathlib import Path
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
-from broker.chains import Chain, sign_link, verify_chain
+from broker.chains import MAX_PROJECT, Chain, sign_link, verify_chain
 from broker.config import AgentConfig, delegations
 from broker.keys import local_key
 from policies.errors import ExeatError
@@ -27,6 +27,9 @@ def mint(
 ) -> Chain:
     """The chain from the root of the tree down to `name`, and on to its `task` if there is one."""
     issued_at = int(time.time() if now is None else now)
+    if not 0 < len(project) <= MAX_PROJECT or re.search("[\ud800-\udfff]", project):
+        reason = f"the project {project[:80]!r} must be 1 to {MAX_PROJECT} characters of UTF-8"
+        raise ExeatError(reason, "set project: in the configuration")
     steps = delegations(agents, name)
     generations = len(steps)
     if task is not None:

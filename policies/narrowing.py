@@ -17,7 +17,7 @@ _WINDOWS = get_args(get_args(Window)[0])  # shortest first
 
 
 def excess(child: Grant, parent: Grant) -> list[str]:
-    """Noun phrases, such as `POST to /repos/** on api.github.com`. Empty when the child only narrows.
+    """Noun phrases, such as `the host example.com`. Empty when the child only narrows.
 
     The parent's deny rules are left out: they bind the child without being repeated.
     """
