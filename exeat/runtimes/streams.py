@@ -1,9 +1,9 @@
 """Connects a sandbox to the launcher's standard streams without handing them over.
 
 With the user's terminal, a command could type into their shell (TIOCSTI) or read what they type
-later. With a file or a folder, it could reopen `/proc/self/fd/N` with more rights than the
-redirection gave. So it gets a pseudo-terminal or a pipe, and threads copy the bytes. They use
-blocking calls, because a non-blocking flag would be shared with the user's shell.
+later. With a file, a folder or a pipe, it could reopen `/proc/self/fd/N` the other way round, and
+so write the script that a shell is reading. It gets a pseudo-terminal or pipes of its own, and
+threads copy the bytes. They block, because a non-blocking flag would be shared with the shell.
 """
 
 import os
@@ -39,17 +39,14 @@ class Streams:
             if number == 2 and 1 in ends and os.path.sameopenfile(1, 2):
                 ends[2] = os.dup(ends[1])  # one pipe keeps the order of 2>&1
                 continue
-            if os.readlink(f"/proc/self/fd/{number}").startswith("pipe:"):
-                ends[number] = os.dup(number)
-            elif number == 0:
+            if number == 0:
                 ends[0], ours = os.pipe()
                 _start(_copy, 0, ours, ours)
             else:
                 ours, ends[number] = os.pipe()
                 self._outputs.append(_start(_copy, ours, number, ours))
             # The sandbox may be another user, and `> /dev/stderr` opens the pipe afresh.
-            with suppress(PermissionError):
-                os.fchmod(ends[number], 0o666)
+            os.fchmod(ends[number], 0o666)
         return ends
 
     def attach_terminal(self, master: int) -> None:

@@ -60,7 +60,7 @@ def test_no_process_outlives_the_run(box, victim):
         f"setsid sh -c 'trap \"\" HUP TERM; sleep 99; : {marker}' & echo up; read x"
     )
     assert process.stdout.readline() == "up\n"
-    assert len(running(marker)) >= 3
+    wait_until(lambda: len(running(marker)) >= 3, "the background process")
     if victim == "nobody":
         process.communicate("\n")
         assert not running(marker)
@@ -137,6 +137,14 @@ def test_a_redirected_file_is_not_handed_over(box):
         box.run(script, {"stdin": stdin, "stdout": stdout, "stderr": subprocess.STDOUT})
     assert source.read_text() == "input\n"
     assert log.read_text() == "old\ninput\ntwo\nthree\n"
+
+
+def test_a_pipe_is_not_handed_over(own_box):
+    process = own_box.start("readlink /proc/self/fd/0 /proc/self/fd/1")
+    pipes = {f"pipe:[{os.fstat(end.fileno()).st_ino}]" for end in (process.stdin, process.stdout)}
+    inside = process.communicate()[0].split()
+    assert len(inside) == 2
+    assert pipes.isdisjoint(inside)
 
 
 def test_a_closed_pipe_ends_the_command(own_box):
