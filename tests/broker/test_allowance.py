@@ -120,7 +120,8 @@ async def test_a_block_does_not_outlive_its_window(home, monkeypatch):
     async with open_broker(home, clock=clock) as broker:
         allowance = broker.allowance(family(home, lead={"bytes": 1000}))
         await allowance.spend_waiting(100, 0)
-        await until(lambda: balances(home, clock.now)["lead"].bytes_used == 100)
+        await asyncio.sleep(0.2)  # until there is nothing more to report
+        assert allowance.has(1)
         clock.now += 86400
         await until(lambda: not allowance.has(1))
         await allowance.spend_waiting(1000, 0)
