@@ -17,6 +17,7 @@ from exeat.session import Session
 from policies.errors import ExeatError
 
 _PLAIN = re.compile(r"(?:[\w@%+=:,./\[\]-]|(?<=[\w./-])~)*")  # a shell expands ~ at a word's start
+_OURS = re.compile(rb"^SSL_CERT_FILE=.*\.d/ca-bundle\.pem$", re.MULTILINE)
 
 
 class EnvFile:
@@ -33,6 +34,13 @@ class EnvFile:
     def clear(self) -> None:
         """Remove the last run's file, so that its presence means that this run is ready."""
         self._check()
+        with suppress(FileNotFoundError), self.path.open("rb") as file:
+            # Other programs read their --env-file, so this may well be someone's only `.env`.
+            if (start := file.read(65536)).strip() and not _OURS.search(start):
+                raise ExeatError(
+                    f"{self.path} exists and exeat did not write it, so it was left as it is",
+                    "--env-file is written, not read; name a new file",
+                )
         self.path.unlink(missing_ok=True)
         self.path.parent.mkdir(parents=True, exist_ok=True)
 

@@ -1,6 +1,7 @@
 """Reloading a session when its configuration or Rego changes, or when asked to."""
 
 import asyncio
+import hashlib
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -24,6 +25,8 @@ class Watcher:
         self._config = config
         self._asked = asyncio.Event()
         self._tried = self._stamps()
+        if config.named and config.named.is_file() and _digest(config.named) != config.digest:
+            self._tried = {}
 
     def ask(self) -> None:
         self._asked.set()
@@ -45,7 +48,9 @@ class Watcher:
             # Watched from now on even if its Rego is broken, so that the mending is noticed.
             self._config = await asyncio.to_thread(load, self._config.named)
             stamps = await asyncio.to_thread(self._stamps)
-            self._tried = {path: self._tried.get(path, stamps[path]) for path in stamps}
+            if any(self._tried.get(path, stamp) != stamp for path, stamp in stamps.items()):
+                return  # it changed under the reader, and is read again once it settles
+            self._tried = stamps
             await session.reload(self._config)
         except Exception as error:  # whatever went wrong, the next edit must still be read
             cause = str(error) if isinstance(error, ExeatError | OSError) else repr(error)
@@ -64,6 +69,10 @@ class Watcher:
             with suppress(OSError):  # loading it will say why
                 paths += policy_files(path)
         return {path: _stamp(path) for path in paths if path}
+
+
+def _digest(path: Path) -> str:
+    return hashlib.sha256(path.read_bytes()).hexdigest()
 
 
 def _stamp(path: Path) -> Stamp:

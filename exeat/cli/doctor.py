@@ -92,7 +92,7 @@ def _findings(named: Path | None) -> Iterator[Finding]:
             return  # a sandbox may have chosen which files and Vault paths it names
     yield _attempt("policy", lambda: _policy(config))
     proxy = config.upstream.proxy
-    for path in filter(None, (config.upstream.ca_file, proxy and proxy.ca_file)):
+    for path in filter(None, (config.upstream.ca_file, proxy.ca_file if proxy else None)):
         yield _certificates(path)
     yield from asyncio.run(_secrets(config))
 

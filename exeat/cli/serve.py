@@ -78,8 +78,6 @@ def run(args: argparse.Namespace) -> int:
     config = load(args.config)
     config.choose_agent(args.agent)
     env_file = EnvFile(args.env_file)
-    if config.path and env_file.path.resolve() == config.path.resolve():
-        raise ExeatError("--env-file would overwrite the configuration", "name a new file")
     with ExitStack() as sockets:
         proxy = sockets.enter_context(_listen(args.listen))
         admin = sockets.enter_context(_listen(args.admin)) if args.admin else None
