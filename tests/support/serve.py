@@ -44,6 +44,7 @@ class Project:
     def write(self, config):
         self.config = config
         if not isinstance(config, str):
+            self.name = config.get("project", "test")
             config = json.dumps({"version": 1, "project": "test", **config}, indent=1, default=str)
         draft = self.file.with_suffix(".draft")
         draft.write_text(config)
@@ -105,6 +106,10 @@ class Running:
     @property
     def log(self):
         return (self.folder / "log").read_text(errors="replace")
+
+    def peak_memory(self):
+        status = Path(f"/proc/{self.process.pid}/status").read_text()
+        return 1024 * int(re.search(r"VmHWM:\s*(\d+)", status)[1])
 
     def wait_for(self, condition, what):
         def alive_and_true():

@@ -46,6 +46,7 @@ class Wire:
     def __init__(self, sock):
         self.sock = sock
         self.received = bytearray()
+        self.sent = 0
         self._at = 0
 
     def __enter__(self):
@@ -55,6 +56,7 @@ class Wire:
         self.close()
 
     def send(self, data):
+        self.sent += len(data)
         self.sock.sendall(data.encode("latin-1") if isinstance(data, str) else data)
 
     def read(self, count):
@@ -82,18 +84,11 @@ class Wire:
     def read_head(self):
         return Message(self.read_until(b"\r\n\r\n"))
 
-    def pieces(self, message, *, until_close=False):
-        """The body as it comes, which is also added to `message`."""
-        for piece in self._pieces(message, until_close):
-            message.body += piece
-            yield piece
-        message.complete = True
-
     def read_body(self, message, *, until_close=False):
         """If the connection ends early, `message` holds what came and is not complete."""
         body = bytearray()
         with suppress(EOFError):
-            for piece in self._pieces(message, until_close):
+            for piece in self.pieces(message, until_close=until_close):
                 body += piece
             message.complete = True
         message.body += body
@@ -105,7 +100,8 @@ class Wire:
     def close(self):
         self.sock.close()
 
-    def _pieces(self, message, until_close):
+    def pieces(self, message, *, until_close=False):
+        """The body of `message`, as it comes."""
         if message["Transfer-Encoding"]:
             assert message["Content-Length"] is None, "two framings"
             while size := int(self.read_until(b"\r\n").partition(b";")[0], 16):

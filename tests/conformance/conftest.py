@@ -1,0 +1,87 @@
+"""One black-box suite for every engine and every way in.
+
+A test that takes `gate` runs once through each door: an engine (auto, mitmproxy, or HTTP/2) and a
+way in (CONNECT, a whole URL, SOCKS5, or capture inside `exeat run`). `-k auto-connect` picks one.
+"""
+
+from contextlib import ExitStack
+
+import pytest
+
+pytest.register_assert_rewrite("tests.conformance.harness")
+
+from tests.conformance.harness.doors import each_door  # noqa: E402
+from tests.conformance.harness.gate import Gate  # noqa: E402
+from tests.conformance.harness.world import ENVIRONMENT, World  # noqa: E402
+from tests.support.serve import Project  # noqa: E402
+
+
+@pytest.fixture(params=each_door(), ids=str)
+def door(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def _world(tmp_path_factory):
+    world = World(tmp_path_factory.mktemp("ca"))
+    yield world
+    world.close()
+
+
+@pytest.fixture
+def world(_world):
+    yield _world
+    _world.reset()
+
+
+@pytest.fixture
+def api(world):
+    """The upstream behind `world.api`, and behind its other names."""
+    return world.api.upstream
+
+
+@pytest.fixture(scope="session")
+def _gates():
+    gates = {}
+    yield gates
+    with ExitStack() as stack:
+        for gate in gates.values():
+            stack.callback(gate.exeat.stop)
+
+
+@pytest.fixture
+def gate(door, world, _gates, tmp_path_factory):
+    """The sidecar that all tests of this door share. It may log no fault of its own."""
+    if door not in _gates or _gates[door].exeat.process.poll() is not None:
+        project = Project(tmp_path_factory.mktemp(str(door)), world.config(), ENVIRONMENT)
+        _gates[door] = Gate.start(door, project)
+    gate = _gates[door]
+    gate.forget_rows()
+    logged = len(gate.exeat.log)
+    yield gate
+    gate.hang_up()
+    if gate.reloaded:
+        gate.configure(world.config())
+        gate.reloaded = False
+    _assert_no_fault(gate.exeat.log[logged:])
+
+
+@pytest.fixture
+def start(door, world, tmp_path_factory):
+    """Starts a sidecar for this test alone, from a configuration and options."""
+    started = []
+
+    def start(config, *options):
+        project = Project(tmp_path_factory.mktemp("own"), config, ENVIRONMENT)
+        started.append(Gate.start(door, project, *options))
+        return started[-1]
+
+    yield start
+    for gate in started:
+        gate.hang_up()
+        gate.exeat.stop()
+        _assert_no_fault(gate.exeat.log)
+
+
+def _assert_no_fault(log):
+    assert "Traceback" not in log and "internal error" not in log, log
