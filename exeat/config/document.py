@@ -130,7 +130,7 @@ class _Builder:
 
     def _scalar(self, event: yaml.ScalarEvent, line: int, at: Location) -> Node:
         text = event.value
-        if not text.isascii() and (fault := _mistyped(text)):
+        if not (text.isascii() and text.isprintable()) and (fault := _mistyped(text)):
             self.problems.append(Problem(line, key_path(at), fault))
         # A long text counts for more, or aliases of one could still take minutes to check.
         return Node(
@@ -180,7 +180,7 @@ def _mistyped(text: str) -> str | None:
         return 'these are curly quotes, which YAML keeps as text; retype them as "'
     if text.startswith(_DASHES):
         return "this starts with a long dash or a bullet; retype it as -"
-    if hidden := next((char for char in text if not char.isprintable() and char > "~"), None):
+    if hidden := next((char for char in text if not char.isprintable() and char != "\n"), None):
         return f"this holds the invisible character U+{ord(hidden):04X}; retype it"
     return None
 

@@ -68,7 +68,10 @@ class Desk:
 
     def exeat(self, *words, exits=0, **options):
         process = self.start(*words, stdout=subprocess.PIPE, stderr=subprocess.PIPE, **options)
-        out, err = process.communicate(timeout=60)
+        try:
+            out, err = process.communicate(timeout=60)
+        finally:
+            process.kill()
         assert process.returncode == exits, out + err
         assert "Traceback" not in err
         assert self.token not in out + err

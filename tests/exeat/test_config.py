@@ -155,6 +155,7 @@ WRONG = [
     (edited("version: 1\n", ""), r"add version: 1"),
     (CLEAN + "---\n" + CLEAN, r":22: a second document"),
     (CLEAN + "limits: {connections: 0}", r":21: limits.connections: this must be 1 or more"),
+    (CLEAN + 'upstream: {ca_file: "a\\0"}', r":21: upstream.ca_file: .*U\+0000"),
     ("# nothing\n", r"is empty; `exeat init`"),
     ("- a\n- b\n", r"not keys and values"),
     ("version: 1\nagents: &a {x: *a}", r":2: this alias has no anchor"),
