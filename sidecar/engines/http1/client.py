@@ -113,7 +113,7 @@ class ClientConnection(asyncio.Protocol):
         self._target += part
 
     def on_header(self, name: bytes, value: bytes) -> None:
-        self._fields.append((name, value))
+        self._fields.append((name, value.rstrip()))  # RFC 9110 section 5.5
 
     def on_headers_complete(self) -> None:
         parser = self._parser
