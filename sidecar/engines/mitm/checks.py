@@ -8,8 +8,8 @@ from mitmproxy.proxy.layers.http._http2 import split_pseudo_headers
 from policies.errors import Code, Refusal
 from sidecar.gate.messages import Headers, ReplyHead, RequestHead, well_formed
 
-REQUEST_LINE = re.compile(rb"([A-Z_-]+) ([!-~]+) HTTP/1\.[01]")
-STATUS_LINE = re.compile(rb"HTTP/1\.[01] [1-9]\d\d(?: .*)?")
+REQUEST_LINE = re.compile(rb"([A-Z_-]+) ([!-~]+) HTTP/1\.[01]\r\n")
+STATUS_LINE = re.compile(rb"HTTP/1\.[01] [1-9]\d\d(?: .*)?\r\n")
 
 _PATH = re.compile(rb"/[!-~]*")
 _STATUS = re.compile(rb"[1-9]\d\d")

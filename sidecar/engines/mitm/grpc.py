@@ -6,7 +6,7 @@ import orjson
 
 from sidecar.gate.messages import Headers, ReplyHead
 
-MAX_MESSAGE = 2000  # bytes, before escaping: clients refuse 8 KiB of metadata
+MAX_MESSAGE = 1000  # bytes, before escaping: clients refuse 8 KiB of metadata
 
 _INVALID_ARGUMENT, _PERMISSION_DENIED, _RESOURCE_EXHAUSTED, _UNAVAILABLE = b"3", b"7", b"8", b"14"
 _STATUSES = {
@@ -15,7 +15,7 @@ _STATUSES = {
     403: _PERMISSION_DENIED,
     429: _RESOURCE_EXHAUSTED,
 }
-_UNESCAPED = bytes(range(0x20, 0x7F)).replace(b"%", b"")
+_UNESCAPED = bytes(range(0x20, 0x7F)).translate(None, b'%"\\')
 
 
 def is_grpc(request: Headers) -> bool:
@@ -25,16 +25,21 @@ def is_grpc(request: Headers) -> bool:
     )
 
 
-def grpc_refusal(head: ReplyHead, body: bytes) -> ReplyHead:
+def grpc_refusal(request: Headers, head: ReplyHead, body: bytes) -> ReplyHead:
     """A "trailers-only" reply, from what `refusal_reply` made."""
     told = orjson.loads(body)
     hint = f" ({told['hint']})" if told["hint"] else ""
     message = f"exeat: {told['code']}: {told['reason']}{hint}".encode()[:MAX_MESSAGE]
+    escaped = quote(message.strip(), _UNESCAPED).encode()
+    kind = b"application/grpc"
+    if any(name == b"user-agent" and b"grpc-go/" in value for name, value in request):
+        # Go's client ignores grpc-message unless the status is 200, but quotes an unexpected type.
+        kind = b'text/plain; refusal="%b"' % escaped
     headers = [field for field in head.headers if not field[0].startswith(b"Content-")]
     headers += [
-        (b"content-type", b"application/grpc"),
+        (b"content-type", kind),
         (b"grpc-status", _STATUSES.get(head.status, _UNAVAILABLE)),
-        (b"grpc-message", quote(message.strip(), _UNESCAPED).encode()),
+        (b"grpc-message", escaped),
         (b"exeat-decision-id", told["decision_id"].encode()),
     ]
     return ReplyHead(head.status, head.reason, headers)

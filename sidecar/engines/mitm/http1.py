@@ -26,6 +26,7 @@ from sidecar.gate.messages import End, Headers, tokens
 STREAM = 1  # the layers number their messages, for HTTP/2's sake
 CHUNKED = (b"Transfer-Encoding", b"chunked")
 
+_START = re.compile(rb"((?:\r\n)*+)([^\n]*+\n)?")  # RFC 9112 section 2.2: empty lines may lead
 _CONTROL = re.compile(rb"[\x00-\x08\x0a-\x1f\x7f]")
 
 
@@ -34,7 +35,8 @@ class _StrictBuffer(ReceiveBuffer):
 
     def __init__(self, limit: int, grammar: re.Pattern[bytes]) -> None:
         super().__init__()
-        self.start_line: bytes | None = None  # None while a head is awaited
+        self.start_line = b""
+        self.in_body = False
         self.peeked: list[bytearray] | None = None  # to be handed out again
         self._limit = limit
         self._grammar = grammar
@@ -43,18 +45,11 @@ class _StrictBuffer(ReceiveBuffer):
         if self.peeked:
             lines, self.peeked = self.peeked, None
             return lines
-        if self.start_line is not None:
-            return self._block()  # trailers
-        while (head := self._block()) == []:
-            pass  # RFC 9112 section 2.2: empty lines may come first
-        if head:
-            self.start_line = bytes(head[0])
-            self._check_start(self.start_line)
-        else:
-            line, whole, _ = bytes(self).partition(b"\n")
-            if whole:  # no use in waiting for the end of what is not HTTP
-                self._check_start(line[:-1])
-        return head
+        if not self.in_body:
+            self._check_start()
+        lines = self._block()
+        self.in_body |= bool(lines)
+        return lines
 
     def maybe_extract_next_line(self) -> bytearray | None:
         line = super().maybe_extract_next_line()
@@ -74,9 +69,16 @@ class _StrictBuffer(ReceiveBuffer):
                 raise Unfit("has a control byte, or a line that does not end in CRLF")
         return lines
 
-    def _check_start(self, line: bytes) -> None:
-        if not self._grammar.fullmatch(line):
-            raise Unfit("is not HTTP/1.1")
+    def _check_start(self) -> None:
+        """As soon as the line is whole: what is not HTTP may never send an empty one."""
+        start = _START.match(self._data)
+        assert start
+        empty, line = start.end(1), start[2]
+        self.maybe_extract_at_most(empty)
+        if line:
+            self.start_line = bytes(line[:-2])
+            if not self._grammar.fullmatch(line):
+                raise Unfit("is not HTTP/1.1")
 
 
 class _OneAtATime(Http1Connection):
@@ -90,7 +92,8 @@ class _OneAtATime(Http1Connection):
         self.restart()
 
     def restart(self) -> None:
-        self.request = self.response = self.buf.start_line = None
+        self.request = self.response = None
+        self.buf.start_line, self.buf.in_body = b"", False
         self.state = self.read_headers
 
     def mark_done(self, *, request: bool = False, response: bool = False) -> CommandGenerator[None]:
@@ -167,7 +170,7 @@ class ClientLayer(_OneAtATime, Http1Client):
                 interim = read_response_head([bytes(line) for line in lines])
             except ValueError:
                 raise Unfit("can't be parsed") from None
-            self.buf.start_line = None
+            self.buf.in_body = False
             yield ReceiveHttp(http.ResponseHeaders(STREAM, interim))
         yield from super().read_headers(event)
 

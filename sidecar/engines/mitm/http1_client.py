@@ -137,11 +137,11 @@ class Http1ClientConnection(asyncio.Protocol):
 
     def _head(self) -> RequestHead | None:
         """From the line as it was sent: mitmproxy takes a full URL apart."""
-        words = (self._layer.buf.start_line or b"").split(b" ")
+        words = self._layer.buf.start_line.split(b" ")
         return RequestHead(words[0], words[1], []) if len(words) > 1 else None
 
     def _modern(self) -> bool:
-        return not (self._layer.buf.start_line or b"").endswith(b"HTTP/1.0")
+        return not self._layer.buf.start_line.endswith(b"HTTP/1.0")
 
     def _regulate(self) -> None:
         if not self.closed:
@@ -172,7 +172,7 @@ class Http1ClientConnection(asyncio.Protocol):
             parts.append(http.ResponseHeaders(STREAM, response))
             self._replying = head.status >= 200 or head.status == 101
         # A refusal always brings its body.
-        if data and not (self._layer.buf.start_line or b"").startswith(b"HEAD "):
+        if data and not self._layer.buf.start_line.startswith(b"HEAD "):
             parts.append(http.ResponseData(STREAM, data))
         if end is not None and self._chunked:
             parts.append(http.ResponseEndOfMessage(STREAM))

@@ -189,7 +189,7 @@ class ClientChannel(Channel):
             # RFC 9113 section 8.7: the client has the body, and now knows to send it again.
             self._close(ErrorCodes.REFUSED_STREAM)
         elif is_grpc(self._block):
-            self._write(grpc_refusal(head, body), b"", ())
+            self._write(grpc_refusal(self._block, head, body), b"", ())
         else:
             self._write(head, b"" if (b":method", b"HEAD") in self._block else body, ())
         self._connection.flush()  # at shutdown, there is no next turn of the loop

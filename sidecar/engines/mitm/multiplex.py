@@ -4,12 +4,11 @@ A paused stream is granted no more window. The socket is still read, so its neig
 """
 
 import asyncio
-import contextlib
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar
 
+from h2.connection import ConnectionState
 from h2.errors import ErrorCodes
-from h2.exceptions import ProtocolError
 from mitmproxy.http import Headers
 from mitmproxy.proxy import events
 from mitmproxy.proxy.layers.http._base import HttpEvent
@@ -148,7 +147,7 @@ class Multiplexer[C: Channel](asyncio.Protocol, ABC):
     def shut(self, code: ErrorCodes) -> list[C]:
         """Write no more after a GOAWAY. Returns the streams that were open."""
         if not self.closed:
-            with contextlib.suppress(ProtocolError):
+            if self._frames.state_machine.state is not ConnectionState.CLOSED:  # else h2 sent one
                 self._frames.close_connection(code)
             self.flush()
         channels, self.channels, self.closed = list(self.channels.values()), {}, True
