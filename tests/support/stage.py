@@ -44,9 +44,8 @@ class Stage(ExitStack):
     def write(self, name, text):
         (self.work / name).write_text(dedent(text))
 
-    def run(self, name, *words, env=()):
-        """The output of a program that succeeds, and that asks for nothing but what is allowed."""
-        program(name)
+    def configure(self):
+        """Write exeat.yaml, in which the agent is `client`."""
         secrets = {"token": self.secret} if self.secret["hosts"] else {}
         hosts = {rule["host"].partition(":")[0]: "127.0.0.1" for rule in self._rules}
         self.project.write(
@@ -56,6 +55,11 @@ class Stage(ExitStack):
                 "upstream": {"ca_file": self.ca.file, "hosts": hosts},
             }
         )
+
+    def run(self, name, *words, env=()):
+        """The output of a program that succeeds, and that asks for nothing but what is allowed."""
+        program(name)
+        self.configure()
         options = [f"--env={setting}" for setting in env]
         done = self.project.exeat("run", "--agent", "client", *options, "--", name, *words)
         assert done.returncode == 0, done.stdout + done.stderr
