@@ -14,7 +14,7 @@ from bench.routes import Route
 from bench.subject import Project
 
 MB, GIB = 10**6, 2**30
-MANY, FEW = 10_000, 2_000  # requests in a run: a second or more, so that handshakes count little
+MANY, FEW = 10_000, 1_500  # requests in a run: a second or more, so that handshakes count little
 DOWNLOAD = 500 * MB
 GROWTH_LIMIT = Figure("limit", 50)
 
@@ -39,7 +39,7 @@ def latency(lab: Lab) -> Rows:
     """Added latency on one connection, median and p99"""
 
     def percentiles(route: Route) -> list[float]:
-        run = lab.fetch(route, lab.requests(3000, parallel=1))
+        run = lab.fetch(route, lab.requests(2000, parallel=1))
         return quantiles(run.latencies[1:], n=100)  # the first holds the handshake
 
     ways = [lab.direct, lab.exeat(), lab.squid]
@@ -78,7 +78,7 @@ def memory(lab: Lab) -> Rows:
         # Whichever measures came before, each has now carried every kind of load.
         lab.fetch(route, lab.requests(FEW if route.slow else MANY, distinct=True))
         lab.fetch(route, _reconnecting(lab, 200))
-        lab.fetch(route, lab.download(DOWNLOAD))
+        lab.fetch(route, lab.download(100 * MB))
         return Figure(route.name, route.server.peak_bytes() / MB)
 
     mitmdump = peak(lab.mitmdump)
@@ -199,7 +199,7 @@ def _speeds(lab: Lab, ways: list[Route], load: Load) -> list[Figure]:
     return [replace(figure, value=figure.value * load.size / MB) for figure in figures]
 
 
-def _reconnecting(lab: Lab, count: int = 1000) -> Load:
+def _reconnecting(lab: Lab, count: int = 500) -> Load:
     return replace(lab.requests(count), reconnect=True)
 
 

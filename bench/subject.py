@@ -45,8 +45,10 @@ class Project:
         options = ("--env-file", str(file), "--engine", setup.engine, "--drain", "1s")
         process = Process(self._command("serve", *options), self._folder, file.exists, self._env)
         env = dict(line.partition("=")[::2] for line in file.read_text().splitlines())
-        # Not SSL_CERT_FILE: curl would parse all the system's roots for each connection.
-        ca_file = Path(env["NODE_EXTRA_CA_CERTS"])
+        # The bundle starts with exeat's CA. curl parses its file for each connection, so it gets
+        # that one certificate, as it does for the others.
+        ca_file, end = self._folder / "ca.pem", "-----END CERTIFICATE-----\n"
+        ca_file.write_text(Path(env["SSL_CERT_FILE"]).read_text().partition(end)[0] + end)
         slow = setup.http2 or setup.engine == "mitmproxy"
         return Route("exeat", env["HTTPS_PROXY"], ca_file, env["TOKEN_0"], process, slow)
 
@@ -76,9 +78,9 @@ class Journal:
         for path in self._folder.glob("*.jsonl"):
             with path.open("rb") as file:
                 file.seek(self._offsets[path])
-                data = file.read().rpartition(b"\n")
-            self._offsets[path] += len(data[0]) + len(data[1])
-            for record in map(orjson.loads, data[0].splitlines()):
+                lines = file.read().split(b"\n")[:-1]  # the last may be half written
+            self._offsets[path] += sum(len(line) + 1 for line in lines)
+            for record in map(orjson.loads, lines):
                 if record["type"] == "decision":
                     found["refused" if record.get("code") else "allowed"] += 1
                     found["swapped"] += bool(record.get("secrets"))
