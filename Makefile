@@ -20,7 +20,7 @@ lint: .tools/dev-installed .tools/programs-installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	opa test policies/rego
-	regal lint --disable-version-check policies/rego
+	regal lint policies/rego
 
 bench: .tools/dev-installed .tools/system-installed
 	$(BIN)/python -m bench $(ARGS)

@@ -6,8 +6,9 @@ from typing import Any, Literal
 
 from pydantic import TypeAdapter, field_validator
 
+from policies.budgets import Budget, Window
 from policies.errors import ExeatError
-from policies.grants import AllowRule, AllowRules, Budget, DenyRules, Grant, SecretNames, Window
+from policies.grants import AllowRule, AllowRules, DenyRules, Grant, SecretNames
 from policies.model import Model, Name, Seconds
 from policies.narrowing import excess
 from policies.units import format_duration
@@ -34,6 +35,7 @@ class AgentConfig(Model):
     parent: Name | None = None
     allow: tuple[AllowRule, ...] | Literal["inherit"] = ()
     deny: DenyRules = ()
+    ask: DenyRules = ()
     secrets: SecretNames = ()
     budget: Budget | None = None
     task_budget: TaskBudget | None = None
@@ -80,7 +82,9 @@ def delegations(agents: Mapping[str, AgentConfig], name: str) -> list[tuple[str,
         agent = agents[each]
         allow = allow if agent.allow == "inherit" else agent.allow
         ttl = agent.ttl or ttl
-        grant = Grant(allow=allow, deny=agent.deny, secrets=agent.secrets, budget=agent.budget)
+        grant = Grant(
+            allow=allow, deny=agent.deny, ask=agent.ask, secrets=agent.secrets, budget=agent.budget
+        )
         links.append((each, grant, ttl))
     return links
 

@@ -21,6 +21,27 @@ class Context:
     runtime: str
 
 
+@dataclass(frozen=True, slots=True)
+class Petition:
+    """A held request, as an approver is shown it. The agent chose most of this text."""
+
+    context: Context
+    summary: str
+    method: str
+    url: str  # before the swap, and with its query
+    secrets: tuple[str, ...]
+    asks: tuple[str, ...]  # the rules that hold it
+    body: bytes  # its start
+    body_is_whole: bool
+    likeness: str  # shared by the requests that an approval for a time also covers
+
+
+@dataclass(frozen=True, slots=True)
+class Approval:
+    id: str
+    by: str
+
+
 class SecretUsed(Protocol):
     """What the journal keeps of a secret: never its value."""
 
@@ -109,6 +130,9 @@ class Broker(Protocol):
 
         Fails with JOURNAL_FAILED or DISK_FULL. Call it in the same loop turn as `decision`.
         """
+
+    async def approval(self, petition: Petition) -> Approval:
+        """Wait for a person's yes, or raise a `Refusal`. Cancelling withdraws the petition."""
 
     def revoked(self, chain: Chain) -> bool:
         """From memory. Raises a 503 `Refusal` when that memory is too old to trust."""

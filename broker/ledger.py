@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Self
 from broker.chains import Chain
 from broker.database import open_database, transaction
 from broker.writers import is_alive
-from policies.grants import Budget
+from policies.budgets import Budget
 
 METER = "bytes"
 SHARE = 8  # a block is at most an eighth of what is left, so that others can still have some

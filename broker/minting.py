@@ -10,8 +10,9 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from broker.chains import MAX_PROJECT, Chain, sign_link, verify_chain
 from broker.config import AgentConfig, delegations
 from broker.keys import local_key
+from policies.budgets import Budget
 from policies.errors import ExeatError
-from policies.grants import Budget, Grant
+from policies.grants import Grant
 from policies.model import NAME_PATTERN
 
 LOCAL_ISSUER = "local"

@@ -42,6 +42,9 @@ class Code(StrEnum):
     DENIED_BY_RULE = "denied_by_rule", 403
     DENIED_BY_ORG = "denied_by_org", 403
     APPROVAL_REQUIRED = "approval_required", 403
+    APPROVAL_DENIED = "approval_denied", 403
+    APPROVAL_TIMEOUT = "approval_timeout", 403
+    DELEGATION_REFUSED = "delegation_refused", 403
     ADDRESS_NOT_ALLOWED = "address_not_allowed", 403
     SELF_DIAL = "self_dial", 403
     TUNNEL_NOT_ALLOWED = "tunnel_not_allowed", 403
@@ -56,6 +59,7 @@ class Code(StrEnum):
     # Budgets and limits.
     BUDGET_SPENT = "budget_spent", 402
     BUDGET_RESERVED = "budget_reserved", 429
+    RATE_LIMITED = "rate_limited", 429
     TOO_MANY_CONNECTIONS = "too_many_connections", 429
 
     # The upstream failed.
@@ -76,6 +80,7 @@ class Code(StrEnum):
     VAULT_TIMEOUT = "vault_timeout", 503
     VAULT_SEALED = "vault_sealed", 503
     LEDGER_FAILED = "ledger_failed", 503
+    APPROVALS_FAILED = "approvals_failed", 503
     JOURNAL_FAILED = "journal_failed", 503
     DISK_FULL = "disk_full", 503
     SHUTTING_DOWN = "shutting_down", 503

@@ -5,14 +5,22 @@ import re
 from functools import cached_property
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
-from policies.hosts import HostPattern
-from policies.model import ONE_OR_MANY, Model, Name, Size
-from policies.paths import normalise
-from policies.patterns import check_pattern
+from policies.budgets import Budget
+from policies.hosts import WEB_PORTS, Endpoint, HostPattern
+from policies.intents import GitRule, GraphqlRule, JsonRpcRule, McpRule
+from policies.model import LOWER_CASE, ONE_OR_MANY, Model, Name
+from policies.paths import path_pattern
 
 MAX_RULES = 1000
+
+_INTENTS = {
+    "git": "{repos: [acme/app]}",
+    "graphql": "{operations: [query]}",
+    "mcp": "{tools: [search]}",
+    "jsonrpc": "{methods: [eth_call]}",
+}
 
 
 def _host(text: str) -> str:
@@ -25,28 +33,6 @@ def _method(text: str) -> str:
     return text.strip().upper()
 
 
-def _path(text: str) -> str:
-    if not text.startswith("/"):
-        raise ValueError(f"{text!r} must start with /")
-    if re.search(r"[?#\x00-\x1f\x7f]", text):
-        raise ValueError(f"{text!r} must be a path alone: rules do not match a query or fragment")
-    if "%2a" in text.lower():
-        raise ValueError(f"{text!r} holds an escaped *; write a plain * to match it")
-    return check_pattern(normalise(text.replace(" ", "%20")))
-
-
-def _repository(text: str) -> str:
-    if ":" in text:
-        raise ValueError("a repository is its path on the host, like acme/app, and not a URL")
-    return _path("/" + text.strip("/").removesuffix(".git"))[1:]
-
-
-def _ref(text: str) -> str:
-    if not text.startswith("refs/"):
-        raise ValueError(f"{text!r} must be a full ref, like refs/heads/{text}")
-    return check_pattern(text)
-
-
 def _network(text: str) -> str:
     network = ipaddress.ip_network(text.strip())
     if isinstance(network, ipaddress.IPv6Network) and network.network_address.ipv4_mapped:
@@ -54,47 +40,47 @@ def _network(text: str) -> str:
     return str(network)
 
 
-def _lower(value: Any) -> Any:
-    return value.strip().lower() if isinstance(value, str) else value
-
-
 Host = Annotated[str, AfterValidator(_host)]
 Method = Annotated[str, AfterValidator(_method)]
-PathPattern = Annotated[str, AfterValidator(_path)]
+PathPattern = Annotated[str, AfterValidator(path_pattern)]
 Network = Annotated[str, AfterValidator(_network)]
-Window = Annotated[Literal["hour", "day", "month", "total"], BeforeValidator(_lower)]
-
-
-class GitRule(Model):
-    """git over HTTPS. An allow rule grants fetch, and push to the refs in `push`.
-
-    A deny rule with `push` refuses those refs, and one without refuses the repositories whole.
-    """
-
-    repos: Annotated[tuple[Annotated[str, AfterValidator(_repository)], ...], ONE_OR_MANY]
-    push: Annotated[tuple[Annotated[str, AfterValidator(_ref)], ...], ONE_OR_MANY] = ()
 
 
 class Rule(Model):
-    """What allow and deny rules share. An omitted list matches anything; an empty one, nothing."""
+    """What all rules share. An omitted list matches anything; an empty one, nothing."""
 
     host: Host
     methods: Annotated[tuple[Method, ...] | None, ONE_OR_MANY] = None
     paths: Annotated[tuple[PathPattern, ...] | None, ONE_OR_MANY] = None
     git: GitRule | None = None
+    graphql: GraphqlRule | None = None
+    mcp: McpRule | None = None
+    jsonrpc: JsonRpcRule | None = None
 
     @model_validator(mode="before")
     @classmethod
     def _bare_host(cls, value: Any) -> Any:
-        if isinstance(value, dict) and "git" in value and value["git"] is None:
-            raise ValueError("git is empty; name the repositories, as in git: {repos: [acme/app]}")
+        for key, example in _INTENTS.items():
+            if isinstance(value, dict) and key in value and value[key] is None:
+                raise ValueError(f"{key} is empty; write it like {key}: {example}")
         return {"host": value} if isinstance(value, str) else value
 
     @model_validator(mode="after")
-    def _git_stands_alone(self) -> Self:
+    def _one_intent(self) -> Self:
+        named = [key for key in _INTENTS if getattr(self, key)]
+        if len(named) > 1:
+            raise ValueError(f"{named[0]} and {named[1]} each need a rule of their own")
         if self.git and (self.methods is not None or self.paths is not None):
             raise ValueError("a git rule takes no methods or paths; put those in a second rule")
+        # On any other path, a body that merely looks like a call could mean something else.
+        if self.reads and self.paths is None:
+            raise ValueError(f"say where the service is, as in paths: [/{named[0]}]")
         return self
+
+    @property
+    def reads(self) -> Literal["graphql", "rpc"] | None:
+        """The kind of call for which the rule needs a request's whole body."""
+        return "graphql" if self.graphql else "rpc" if self.mcp or self.jsonrpc else None
 
     @cached_property
     def pattern(self) -> HostPattern:
@@ -107,20 +93,37 @@ class Rule(Model):
 
 
 class DenyRule(Rule):
-    """With no port it covers every port, so that a refusal can't be walked round."""
+    """Also an ask rule. With no port it covers every port, so that it can't be walked round."""
 
     @model_validator(mode="after")
     def _denies_something(self) -> Self:
-        if () in (self.methods, self.paths) or (self.git and not self.git.repos):
-            raise ValueError("a deny rule with an empty list denies nothing; fill or remove it")
+        git, graphql, mcp = self.git, self.graphql, self.mcp
+        lists = [
+            *(self.methods, self.paths),
+            *((git.repos, git.actions) if git else ()),
+            *((graphql.operations, graphql.fields) if graphql else ()),
+            mcp and mcp.tools + mcp.methods,
+            self.jsonrpc and self.jsonrpc.methods,
+        ]
+        if () in lists:
+            raise ValueError("with an empty list this rule denies nothing; fill or remove it")
+        if git and git.actions and not git.push:
+            raise ValueError("actions needs the refs that it is about, as in push: [refs/**]")
         return self
 
 
 class AllowRule(Rule):
     addresses: Annotated[tuple[Network, ...], ONE_OR_MANY] = ()
-    protocol: Annotated[Literal["http", "tcp", "tls"], BeforeValidator(_lower)] = "http"
+    protocol: Annotated[Literal["http", "tcp", "tls"], LOWER_CASE] = "http"
     http2: bool = False
     other_credentials: bool = False
+
+    @property
+    def ports(self) -> tuple[int, ...]:
+        return (self.pattern.port,) if self.pattern.port else WEB_PORTS
+
+    def applies_to(self, endpoint: Endpoint) -> bool:
+        return endpoint.port in self.ports and self.pattern.matches(endpoint.host)
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -133,19 +136,6 @@ class AllowRule(Rule):
         return self
 
 
-class Budget(Model):
-    """A cap on bytes in both directions, for each UTC calendar window."""
-
-    bytes: Size | None = None
-    per: Window = "day"
-
-    @model_validator(mode="after")
-    def _caps_something(self) -> Self:
-        if self.bytes is None:
-            raise ValueError("a budget needs a cap, as in {bytes: 500MB}")
-        return self
-
-
 AllowRules = Annotated[tuple[AllowRule, ...], Field(max_length=MAX_RULES), ONE_OR_MANY]
 DenyRules = Annotated[tuple[DenyRule, ...], Field(max_length=MAX_RULES), ONE_OR_MANY]
 SecretNames = Annotated[tuple[Name, ...], ONE_OR_MANY]
@@ -154,6 +144,8 @@ SecretNames = Annotated[tuple[Name, ...], ONE_OR_MANY]
 class Grant(Model):
     allow: AllowRules = ()
     deny: DenyRules = ()
+    ask: DenyRules = ()
+    """Of what is allowed, what must wait for a person's approval."""
     secrets: SecretNames = ()
     budget: Budget | None = None
 

@@ -29,11 +29,18 @@ def _as_list(value: Any) -> Any:
 
 def _beside_the_file(path: Path, info: ValidationInfo) -> Path:
     folder: Path = (info.context or {}).get("folder") or Path.cwd()
-    return folder / path.expanduser()
+    try:
+        return folder / path.expanduser()
+    except RuntimeError:
+        raise ValueError(f"{path.parts[0]} names no user's home folder") from None
 
 
 ONE_OR_MANY = BeforeValidator(_as_list)
 """Annotates a tuple field, so that one item may stand for a list of one."""
+
+LOWER_CASE = BeforeValidator(
+    lambda value: value.strip().lower() if isinstance(value, str) else value
+)
 
 Size = Annotated[int, BeforeValidator(parse_size)]
 Seconds = Annotated[int, BeforeValidator(parse_duration)]

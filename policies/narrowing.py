@@ -8,8 +8,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import product
 from typing import get_args
 
-from policies.grants import AllowRule, Budget, GitRule, Grant, Window
-from policies.hosts import WEB_PORTS
+from policies.budgets import Budget, Window
+from policies.grants import AllowRule, Grant
+from policies.intents import GitRule
 from policies.patterns import covers
 from policies.units import format_size
 
@@ -33,17 +34,13 @@ def _rule(rule: AllowRule, wider: Sequence[AllowRule]) -> Iterator[str]:
     if not on_host:
         yield "any public host" if host == "*" else f"the host {host}"
         return
-    on_port = [[other for other in on_host if port in _ports(other)] for port in _ports(rule)]
-    for port, others in zip(_ports(rule), on_port, strict=True):
+    on_port = [[other for other in on_host if port in other.ports] for port in rule.ports]
+    for port, others in zip(rule.ports, on_port, strict=True):
         if others:
             yield from _inside(rule, others)
             yield from _addresses(rule, others)
         elif rule.pattern.port or not any(on_port):  # a bare host is content with 443 or with 80
             yield f"port {port} of {host}"
-
-
-def _ports(rule: AllowRule) -> tuple[int, ...]:
-    return (rule.pattern.port,) if rule.pattern.port else WEB_PORTS
 
 
 def _inside(rule: AllowRule, wider: Sequence[AllowRule]) -> Iterator[str]:
@@ -57,19 +54,44 @@ def _inside(rule: AllowRule, wider: Sequence[AllowRule]) -> Iterator[str]:
     if rule.git:
         yield from _git(rule.git, rule.host, wider)
         return
+    if rule.reads:  # a wider rule's calls count where they cover all of this one's
+        wider = [_plain(other) if _covers_calls(other, rule) else other for other in wider]
     methods: Iterable[str | None] = (None,) if rule.methods is None else rule.methods
     for method, path in product(methods, ("/**",) if rule.paths is None else rule.paths):
         if not any(_permits(other, method, path) for other in wider):
             where = "any path" if path == "/**" else path
-            yield f"{method or 'any method'} to {where} on {rule.host}"
+            what = f"its {rule.reads} calls" if rule.reads else method or "any method"
+            yield f"{what} to {where} on {rule.host}"
 
 
 def _permits(rule: AllowRule, method: str | None, path: str) -> bool:
     return (
-        rule.git is None
+        not (rule.git or rule.reads)
         and (rule.methods is None or method in rule.methods)
         and (rule.paths is None or _any_covers(rule.paths, path))
     )
+
+
+def _plain(rule: AllowRule) -> AllowRule:
+    return rule.model_copy(update=dict.fromkeys(("graphql", "mcp", "jsonrpc")))
+
+
+def _covers_calls(wide: AllowRule, narrow: AllowRule) -> bool:
+    if wide.graphql and narrow.graphql:
+        operations = _all_covered(wide.graphql.operations, narrow.graphql.operations)
+        return operations and _all_covered(wide.graphql.fields, narrow.graphql.fields)
+    if wide.mcp and narrow.mcp:
+        tools = _all_covered(wide.mcp.tools, narrow.mcp.tools)
+        return tools and _all_covered(wide.mcp.methods, narrow.mcp.methods)
+    if wide.jsonrpc and narrow.jsonrpc:
+        return _all_covered(wide.jsonrpc.methods, narrow.jsonrpc.methods)
+    return False
+
+
+def _all_covered(wide: Sequence[str] | None, narrow: Sequence[str] | None) -> bool:
+    """An omitted list stands for anything."""
+    names = ("**",) if narrow is None else narrow
+    return wide is None or all(_any_covers(wide, name) for name in names)
 
 
 def _git(git: GitRule, host: str, wider: Sequence[AllowRule]) -> Iterator[str]:
@@ -85,7 +107,10 @@ def _git(git: GitRule, host: str, wider: Sequence[AllowRule]) -> Iterator[str]:
             yield f"the git repository {repo} on {host}"
             continue
         for ref in git.push:
-            if not any(_any_covers(other.push, ref) for other in granted):
+            if not any(
+                _any_covers(other.push, ref) and _all_covered(other.actions, git.actions)
+                for other in granted
+            ):
                 yield f"a push to {ref} of {repo} on {host}"
 
 

@@ -4,6 +4,7 @@ import asyncio
 import re
 import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -13,15 +14,15 @@ import orjson
 from policies.bundles import ENTRYPOINT, Bundle
 from policies.errors import Code, ExeatError, Refusal
 from policies.host_functions import HOST_FUNCTIONS, READS_THE_CLOCK
-from policies.questions import TUNNELS, Question, Subject
+from policies.paths import folded
+from policies.questions import TUNNELS, Decision, Kind, Question, Subject
 from policies.wasm import Instance, compile_module
 
 MAX_MESSAGES = 8
 MAX_MESSAGE = 500
 
-type Objection = tuple[Code, tuple[str, ...]]
-
-_RULES = {"deny": Code.DENIED_BY_ORG, "ask": Code.APPROVAL_REQUIRED}
+_RULES = ("deny", "ask")
+_USUAL_PATHS: dict[Kind, str] = {"graphql": "graphql", "rpc": "mcp"}  # by their last segment
 _COMMENT_LINE = re.compile(r"^\s*#[^`\n]*$", re.MULTILINE)
 # Any use of `input` other than these may read what a tunnel hides.
 _LOOKS_INSIDE = re.compile(
@@ -38,34 +39,51 @@ class OrgPolicy:
         self._module = compile_module(bundle.wasm, cache)
         self._restart()
         self._worker = ThreadPoolExecutor(1, "policy")
-        self._looks_inside = not bundle.sources or any(
-            _LOOKS_INSIDE.search(_COMMENT_LINE.sub("", source)) for source in bundle.sources
-        )
+        code = _COMMENT_LINE.sub("", "\n".join(bundle.sources))
+        self._looks_inside = not code or bool(_LOOKS_INSIDE.search(code))
+        self._reads = [
+            kind for kind in _USUAL_PATHS if not code or re.search(rf"[.\"]{kind}\b", code)
+        ]
         self.cacheable = READS_THE_CLOCK not in self._instance.host_functions
         self._check()
 
-    async def objection(self, subject: Subject, question: Question) -> Objection | None:
+    async def narrow(self, decision: Decision, subject: Subject, question: Question) -> Decision:
+        """The chain's yes, with the team's word added."""
+        read = question.intent.kinds if question.intent else ()
+        ends = {path.rpartition("/")[2] for path in folded(question.paths)}
+        if unread := [
+            kind for kind in self._reads if _USUAL_PATHS[kind] in ends and kind not in read
+        ]:
+            return replace(
+                decision,
+                allow=False,
+                unread=tuple(sorted({*decision.unread, *unread})),
+                objection=(Code.UNINSPECTABLE_BODY, ("the team's Rego depends on the body",)),
+            )
         deadline = time.monotonic() + self._timeout
-        return await asyncio.get_running_loop().run_in_executor(
-            self._worker, self._objection, subject, question, deadline
+        results = await asyncio.get_running_loop().run_in_executor(
+            self._worker, self._evaluate_readings, subject, question, deadline
         )
+        if not all(map(_is_answer, results)):
+            raise Refusal(Code.POLICY_FAILED, "exeat.org gave no set of deny or ask messages")
+        if denials := _messages(results, "deny"):
+            return replace(decision, allow=False, objection=(Code.DENIED_BY_ORG, denials))
+        blind = question.protocol in TUNNELS and self._looks_inside
+        if blind and results[0].get("tunnel") is not True:
+            why = ("the team's Rego reads what a tunnel would hide",)
+            return replace(decision, allow=False, objection=(Code.TUNNEL_NOT_ALLOWED, why))
+        return replace(decision, asks=decision.asks + _messages(results, "ask"))
 
-    def _objection(self, subject: Subject, question: Question, deadline: float) -> Objection | None:
+    def _evaluate_readings(
+        self, subject: Subject, question: Question, deadline: float
+    ) -> list[dict[str, Any]]:
         """Each reading is judged as a request of its own, so a team's rule holds for them all."""
         results = []
         for method, path in product(question.methods, question.paths):
             if time.monotonic() > deadline:
                 raise Refusal(Code.POLICY_TIMEOUT, f"the policy was busy for {self._timeout:g}s")
             results.append(self._evaluate(org_input(subject, question, method, path)))
-        if not all(map(_is_answer, results)):
-            raise Refusal(Code.POLICY_FAILED, "exeat.org gave no set of deny or ask messages")
-        for rule, code in _RULES.items():
-            if messages := [_text(each) for result in results for each in result.get(rule, ())]:
-                return code, tuple(dict.fromkeys(messages))[:MAX_MESSAGES]
-        blind = question.protocol in TUNNELS and self._looks_inside
-        if blind and results[0].get("tunnel") is not True:
-            return Code.TUNNEL_NOT_ALLOWED, ("the team's Rego reads what a tunnel would hide",)
-        return None
+        return results
 
     def _evaluate(self, document: dict[str, Any]) -> dict[str, Any]:
         """The package's rules by name, whether the bundle exports it whole or rule by rule."""
@@ -119,6 +137,9 @@ def org_input(subject: Subject, question: Question, method: str, path: str) -> d
             raise Refusal(Code.UNINSPECTABLE_BODY, "the refs of this push could not be read")
         updates = [update._asdict() for update in git.updates]
         request["git"] = {"repo": git.repo, "service": git.service, "refs": updates}
+    for kind, action, name in question.intent.calls if question.intent else ():
+        keys = ("operation", "field") if kind == "graphql" else ("method", "tool")
+        request.setdefault(kind, []).append(dict(zip(keys, (action, name), strict=True)))
     return {
         "version": 1,
         "chain": [
@@ -145,6 +166,11 @@ def org_input(subject: Subject, question: Question, method: str, path: str) -> d
 def _is_answer(result: dict[str, Any]) -> bool:
     sets = [result[rule] for rule in _RULES if rule in result]
     return bool(sets) and all(isinstance(each, list) for each in sets)
+
+
+def _messages(results: list[dict[str, Any]], rule: str) -> tuple[str, ...]:
+    texts = [_text(message) for result in results for message in result.get(rule, ())]
+    return tuple(dict.fromkeys(texts))[:MAX_MESSAGES]
 
 
 def _text(message: object) -> str:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable
 from urllib.parse import quote, unquote
 
 from policies.errors import Code, Refusal
+from policies.patterns import check_pattern
 
 MAX_PATH = 16 * 1024
 MAX_READINGS = 48
@@ -47,6 +48,17 @@ def normalise(path: str) -> str:
     if not path.isascii():
         path = quote(path, safe=bytes(range(128)), errors="surrogateescape")
     return _ESCAPE.sub(_normalise_escape, path)
+
+
+def path_pattern(text: str) -> str:
+    """A rule's pattern, spelt as readings are. Raises `ValueError`."""
+    if not text.startswith("/"):
+        raise ValueError(f"{text!r} must start with /")
+    if re.search(r"[?#\x00-\x1f\x7f]", text):
+        raise ValueError(f"{text!r} must be a path alone: rules do not match a query or fragment")
+    if "%2a" in text.lower():
+        raise ValueError(f"{text!r} holds an escaped *; write a plain * to match it")
+    return check_pattern(normalise(text.replace(" ", "%20")))
 
 
 def fold(path: str) -> str:

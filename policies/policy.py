@@ -1,7 +1,6 @@
 """The whole policy: the built-in Rego, then the team's, behind one bounded cache."""
 
 import hashlib
-from dataclasses import replace
 from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
@@ -48,11 +47,11 @@ class Policy:
 
     async def _decide(self, key: int, subject: Subject, question: Question) -> Decision:
         decision = self._builtin.decide(key, subject, question)
-        cacheable = question.git is None and sum(map(len, question.paths)) <= MAX_CACHED_PATH
+        small = question.git is None and question.intent is None
+        cacheable = small and sum(map(len, question.paths)) <= MAX_CACHED_PATH
         if decision.allow and self._org:
             cacheable &= self._org.cacheable
-            if objection := await self._org.objection(subject, question):
-                decision = replace(decision, allow=False, objection=objection)
+            decision = await self._org.narrow(decision, subject, question)
         if cacheable:
             if len(self._cache) >= MAX_CACHED:
                 self._cache.clear()  # cheaper than tracking use, and a miss is only microseconds
@@ -72,6 +71,10 @@ class Judge:
 
     def cached(self, question: Question) -> Decision | None:
         return self._policy._cache.get((self._key, question))
+
+    def chain_allows(self, question: Question) -> bool:
+        """The chain's word alone, without the team's Rego. For display, and never to let out."""
+        return self._policy._builtin.decide(self._key, self.subject, question).allow
 
     async def decide(self, question: Question) -> Decision:
         """Raises a 503 `Refusal` when the policy can't answer."""

@@ -9,7 +9,18 @@ from policies.hosts import Endpoint
 
 type Protocol = Literal["https", "http", "tcp", "tls"]
 
+type Kind = Literal["graphql", "rpc"]
+
 TUNNELS = ("tcp", "tls")
+
+TOOL_CALL = "tools/call"
+# MCP's messages that have no method. No real one can be spelt with a space.
+MCP_LISTEN, MCP_CLOSE, MCP_RESPONSE = "http get", "http delete", "rpc response"
+MCP_SESSION = (
+    *(MCP_LISTEN, MCP_CLOSE, MCP_RESPONSE),
+    *("initialize", "server/discover", "ping", "logging/setLevel", "tools/list"),
+    *("notifications/**", "subscriptions/listen"),
+)
 
 
 class RefUpdate(NamedTuple):
@@ -26,6 +37,21 @@ class Git(NamedTuple):
     updates: tuple[RefUpdate, ...] | None = ()  # None: a push whose refs could not be read
 
 
+class Call(NamedTuple):
+    """One thing that a body asks for."""
+
+    kind: Kind
+    action: str  # a GraphQL operation's type, or a JSON-RPC method
+    name: str  # a root field, or an MCP tool, or empty
+
+
+class Intent(NamedTuple):
+    """A body that has been looked at: the `kinds` as which it could be read, and what it asks."""
+
+    kinds: tuple[Kind, ...]
+    calls: tuple[Call, ...]
+
+
 class Question(NamedTuple):
     """All that a policy can read of a request, and so also the key of the decision cache.
 
@@ -40,6 +66,7 @@ class Question(NamedTuple):
     secrets: tuple[str, ...] = ()
     foreign: bool = False  # carries a credential that the sidecar did not issue
     git: Git | None = None
+    intent: Intent | None = None
 
     @property
     def endpoint(self) -> Endpoint:
@@ -64,7 +91,9 @@ class Subject:
         return "/".join(name for name, _ in self.links[:end])
 
 
-type Why = Literal["allowed", "deny_rule", "secret", "credentials", "some_readings", "no_rule"]
+type Why = Literal[
+    "allowed", "deny_rule", "hidden", "secret", "credentials", "some_readings", "no_rule"
+]
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,6 +102,12 @@ class Verdict:
 
     why: Why
     rules: tuple[int, ...] = ()
+
+    @property
+    def place(self) -> str | None:
+        """Of the first rule that matched: `allow[0]`."""
+        kind = "deny" if self.why == "deny_rule" else "allow"
+        return f"{kind}[{self.rules[0]}]" if self.rules else None
 
 
 @dataclass(frozen=True, slots=True)
@@ -83,5 +118,9 @@ class Decision:
     """A non-public address must lie in one range from each of these groups."""
     objection: tuple[Code, tuple[str, ...]] | None = None
     """Why the team's Rego refused what the chain allowed."""
+    asks: tuple[str, ...] = ()
+    """Why a person must approve first, even though `allow` is true."""
+    unread: tuple[Kind, ...] = ()
+    """What a rule would look for in the body. Unless this is a plain yes, read it and ask again."""
     detail: dict[str, Any] | None = None
     """For the audit record."""

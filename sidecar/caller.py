@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Literal
 from urllib.parse import unquote_to_bytes
 
 from broker.chains import Chain
-from broker.interface import Allowance, Recorder
+from broker.interface import Allowance, Context, Recorder
 from policies.errors import Code, Refusal
 from policies.grants import AllowRule
-from policies.hosts import WEB_PORTS, Endpoint
+from policies.hosts import Endpoint
 from policies.policy import Judge
 from tokenizer.placeholders import Placeholders
 
@@ -27,6 +27,7 @@ class Standing:
     """All that follows from one chain under one policy. A reload or renewal replaces it whole."""
 
     chain: Chain
+    context: Context
     judge: Judge
     allowance: Allowance
     recorder: Recorder
@@ -37,8 +38,7 @@ class Standing:
             rule
             for link in self.chain.links
             for rule in link.grant.allow
-            if rule.pattern.matches(target.host)
-            and target.port in ((rule.pattern.port,) if rule.pattern.port else WEB_PORTS)
+            if rule.applies_to(target)
         ]
 
 
@@ -95,6 +95,10 @@ class Entry:
     tls: bool = False
     server_name: str | None = None
     tunnel: Literal["tcp", "tls"] | None = None
+
+    def named_by(self, headers: "Headers") -> "Entry":
+        """The entry of the caller that the request's proxy credential names."""
+        return self
 
     def identify(self, headers: "Headers") -> None:
         """Phase 1. The listener names the caller, but a shared one wants proof."""

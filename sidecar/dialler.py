@@ -35,7 +35,7 @@ class Dialler:
     def __init__(
         self, config: UpstreamConfig, limits: Limits, secrets: SecretStore, own: set[Endpoint]
     ) -> None:
-        self._config = config
+        self.config = config
         self._timeout = limits.connect_timeout
         self._secrets = secrets
         self._own = own
@@ -51,7 +51,7 @@ class Dialler:
 
     def known(self, endpoint: Endpoint) -> Sequence[str] | None:
         host = endpoint.host
-        if fixed := self._config.hosts.get(host):
+        if fixed := self.config.hosts.get(host):
             return fixed
         if (answer := self._answers.get(host)) and answer[0] > time.monotonic():
             return answer[1]
@@ -59,7 +59,7 @@ class Dialler:
 
     def leaves_to_proxy(self, endpoint: Endpoint) -> bool:
         """Whether the corporate proxy, and not the sidecar, looks this name up."""
-        proxy = self._config.proxy
+        proxy = self.config.proxy
         return bool(proxy and proxy.resolves and self._proxied(endpoint)) and not is_address(
             endpoint.host
         )
@@ -121,22 +121,22 @@ class Dialler:
         return await connect(Endpoint(last, route.endpoint.port)), last
 
     def _proxied(self, endpoint: Endpoint) -> bool:
-        return self._config.proxy is not None and not any(
+        return self.config.proxy is not None and not any(
             pattern.matches(endpoint.host) and pattern.port in (None, endpoint.port)
             for pattern in self._bypass
         )
 
     async def _through_proxy(self, target: Endpoint) -> Stream:
-        assert self._config.proxy
-        url = urlsplit(self._config.proxy.url)
+        assert self.config.proxy
+        url = urlsplit(self.config.proxy.url)
         proxy = parse_endpoint(url.netloc)
         request = f"CONNECT {target} HTTP/1.1\r\nHost: {target}\r\n".encode()
-        if name := self._config.proxy.credentials:
+        if name := self.config.proxy.credentials:
             login = base64.b64encode((await self._secrets.get(name)).reveal())
             request += b"Proxy-Authorization: Basic %b\r\n" % login
         stream = None
         try:
-            address = self._config.hosts.get(proxy.host, proxy)[0]
+            address = self.config.hosts.get(proxy.host, proxy)[0]
             stream = await connect_to(Endpoint(address, proxy.port))
             if url.scheme == "https":
                 self._proxied_tls.set_alpn_protocols(["http/1.1"])

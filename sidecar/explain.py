@@ -21,6 +21,7 @@ from tokenizer.config import SecretConfig
 _SUMMARIES: dict[Why, str] = {
     "allowed": "allows it",
     "deny_rule": "denies it",
+    "hidden": "has an ask rule that a tunnel would blind",
     "secret": "is not granted the secret",
     "credentials": "allows it, but not with this credential",
     "some_readings": "allows only some readings of it",
@@ -91,7 +92,8 @@ def _question(method: str, url: str, push: Sequence[str]) -> Question:
     if step and step.updates is None:
         refs = [ref if ref.startswith("refs/") else f"refs/heads/{ref}" for ref in push]
         step = step._replace(updates=tuple(RefUpdate(ref, "update") for ref in refs))
-    return request.question((), False, step)
+    request.git = step
+    return request.question((), False)
 
 
 def _refusal(

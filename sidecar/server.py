@@ -73,7 +73,11 @@ class Sidecar:
     ) -> None:
         """Switch all at once, or raise and change nothing. Streams that are still allowed go on."""
         gate = self._gate
-        dialler = Dialler(upstream, limits, gate.broker.secrets, self._own)
+        # A renewal brings the same object, and must not read files that a reload may have refused.
+        renewal = upstream is gate.dialler.config
+        dialler = (
+            gate.dialler if renewal else Dialler(upstream, limits, gate.broker.secrets, self._own)
+        )
         standings = {
             caller: gate.stand(caller, chains.get(caller, caller.chain), policy)
             for caller in {*self._callers, *chains}
@@ -81,7 +85,7 @@ class Sidecar:
         self._policy, gate.dialler, gate.limits = policy, dialler, limits
         for caller, standing in standings.items():
             caller.chain, caller.standing = standing.chain, standing
-        for _, engines in self._callers.values():
+        for _, engines in () if renewal else self._callers.values():
             engines.reset()
         self._review_all()
 
@@ -144,7 +148,7 @@ class Sidecar:
         return bool(self._callers) and not self._gate.draining and self._gate.broker.healthy()
 
     def _metrics(self) -> str:
-        return self._gate.metrics.render(
+        return self._gate.records.metrics.render(
             connections=sum(len(doorway.streams) for doorway, _ in self._callers.values()),
             exchanges=sum(len(caller.exchanges) for caller in self._callers),
         )

@@ -13,7 +13,8 @@ from collections.abc import Callable
 from typing import Any
 
 MAX_UNREAD = 256 * 1024  # before a protocol is attached
-LINGER_SECONDS = 2
+LINGER_SECONDS = 2  # of quiet, after which a refused upload is taken to be over
+MAX_LINGERS = 30
 CLOSE_SECONDS = 60  # for the peer to take the last bytes, each time that it takes some
 
 _RECORD = 16384  # RFC 8446 section 5.1: one read of this size takes a whole record
@@ -147,7 +148,6 @@ class Stream(asyncio.Protocol):
         self.tls = None
         self._protocol = _Discard(self)
         self.pause(False)
-        asyncio.get_running_loop().call_later(LINGER_SECONDS, self.close)
         return None
 
     def abort(self) -> None:
@@ -252,6 +252,18 @@ class Stream(asyncio.Protocol):
 class _Discard(asyncio.Protocol):
     def __init__(self, stream: Stream) -> None:
         self._stream = stream
+        self._heard = True
+        self._check(MAX_LINGERS)
+
+    def data_received(self, data: bytes) -> None:
+        self._heard = True
 
     def eof_received(self) -> None:
         self._stream.close()
+
+    def _check(self, lingers: int) -> None:
+        if self._heard and lingers and not self._stream.closed:
+            self._heard = False
+            asyncio.get_running_loop().call_later(LINGER_SECONDS, self._check, lingers - 1)
+        else:
+            self._stream.close()

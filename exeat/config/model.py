@@ -11,7 +11,9 @@ from typing import Any, Self
 
 from pydantic import Field, ValidationError, model_validator
 
+from broker.approvals_config import ApprovalsConfig
 from broker.config import AgentConfig
+from broker.issuers import IssuerConfig
 from exeat.spelling import suggest
 from policies.config import PolicyConfig
 from policies.errors import ExeatError
@@ -32,6 +34,8 @@ class ConfigFile(Model):
     project: Name | None = None
     secrets: dict[Name, SecretConfig] = Field(default_factory=dict)
     agents: dict[Name, AgentConfig] = Field(default_factory=dict)
+    issuers: dict[Name, IssuerConfig] = Field(default_factory=dict)
+    approvals: ApprovalsConfig = Field(default_factory=ApprovalsConfig)
     policy: PolicyConfig = Field(default_factory=PolicyConfig)
     upstream: UpstreamConfig = Field(default_factory=UpstreamConfig)
     limits: Limits = Field(default_factory=Limits)
@@ -55,6 +59,8 @@ class Config:
     """SHA-256, in hex, of the very bytes that were parsed."""
     secrets: dict[str, SecretConfig] = field(default_factory=dict)
     agents: dict[str, AgentConfig] = field(default_factory=dict)
+    issuers: dict[str, IssuerConfig] = field(default_factory=dict)
+    approvals: ApprovalsConfig = field(default_factory=ApprovalsConfig)
     policy: PolicyConfig = field(default_factory=PolicyConfig)
     upstream: UpstreamConfig = field(default_factory=UpstreamConfig)
     limits: Limits = field(default_factory=Limits)

@@ -2,10 +2,9 @@
 
 import ssl
 import time
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Protocol
 
-from policies.hosts import Endpoint
 from sidecar.dialler import Dialler
 from sidecar.gate.ends import Route
 from sidecar.stream import Stream
@@ -26,24 +25,24 @@ class Pool[T: Pooled]:
 
     def __init__(self, dialler: Dialler) -> None:
         self.dialler = dialler
-        self._idle: dict[tuple[Endpoint, bool], dict[T, float]] = {}
+        self._idle: dict[Hashable, dict[T, float]] = {}
         self._count = 0
-        self._sessions: dict[Endpoint, ssl.SSLSession] = {}
+        self._sessions: dict[Hashable, ssl.SSLSession] = {}
         self._closed = False
 
     async def dial(self, route: Route, alpn: Sequence[str]) -> tuple[Stream, str]:
-        return await self.dialler.dial(route, alpn, self._sessions.get(route.endpoint))
+        return await self.dialler.dial(route, alpn, self._sessions.get(route.key))
 
     def remember_session(self, route: Route, stream: Stream) -> None:
         """Call this after a reply: TLS 1.3 sends its tickets after the handshake."""
         if stream.tls and (session := stream.tls.session):
             if len(self._sessions) >= MAX_SESSIONS:
                 self._sessions.clear()
-            self._sessions[route.endpoint] = session
+            self._sessions[route.key] = session
 
     def take(self, route: Route, repeatable: bool) -> T | None:
         """The connection that was used last, if it leads to an address that the route permits."""
-        if idle := self._idle.get((route.endpoint, route.tls)):
+        if idle := self._idle.get(route.key):
             connection, since = idle.popitem()
             self._count -= 1
             fresh = repeatable or time.monotonic() - since < FRESH_SECONDS
@@ -56,11 +55,11 @@ class Pool[T: Pooled]:
         if self._closed or self._count >= MAX_IDLE:
             connection.stream.close()
         else:
-            self._idle.setdefault((route.endpoint, route.tls), {})[connection] = time.monotonic()
+            self._idle.setdefault(route.key, {})[connection] = time.monotonic()
             self._count += 1
 
     def discard(self, route: Route, connection: T) -> None:
-        if self._idle.get((route.endpoint, route.tls), {}).pop(connection, None) is not None:
+        if self._idle.get(route.key, {}).pop(connection, None) is not None:
             self._count -= 1
 
     def tick(self) -> None:

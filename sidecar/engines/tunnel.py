@@ -61,11 +61,13 @@ class Tunnel(asyncio.Protocol):
         return None
 
     async def connect(self, route: Route) -> "_FarEnd":
-        return _FarEnd(*await self._gate.dialler.dial(route))
+        return _FarEnd(self._stream, *await self._gate.dialler.dial(route))
 
 
 class _FarEnd(asyncio.Protocol):
-    def __init__(self, stream: Stream, address: str) -> None:
+    def __init__(self, client: Stream, stream: Stream, address: str) -> None:
+        self._client = client
+        self._open_directions = 2
         self.address = address
         self.pause = stream.pause
         self.abort = stream.close
@@ -81,14 +83,14 @@ class _FarEnd(asyncio.Protocol):
         self._stream.write(data)
         if end is not None:
             self._stream.write_eof()
+            self._one_direction_ended()
 
     def data_received(self, data: bytes) -> None:
         self._exchange.reply(None, data, None)
 
     def eof_received(self) -> None:
-        self._exchange.reply(None, b"", ())
-        self._stream.attach(asyncio.Protocol())
-        self._stream.close()
+        self._exchange.in_turn(self._client.write_eof)
+        self._one_direction_ended()
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._exchange.upstream_lost(Refusal(Code.UPSTREAM_CLOSED, "the upstream reset the tunnel"))
@@ -98,3 +100,10 @@ class _FarEnd(asyncio.Protocol):
 
     def resume_writing(self) -> None:
         self._exchange.upstream_blocked(False)
+
+    def _one_direction_ended(self) -> None:
+        self._open_directions -= 1
+        if not self._open_directions:
+            self._exchange.reply(None, b"", ())
+            self._stream.attach(asyncio.Protocol())
+            self._stream.close()

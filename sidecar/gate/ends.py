@@ -1,5 +1,6 @@
 """What an engine gives the gate: the two ends of one request. None of these calls may raise."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
 
@@ -17,6 +18,22 @@ class Route:
     endpoint: Endpoint
     tls: bool
     addresses: list[str]  # each was checked; a name, only where a corporate proxy resolves
+    owner: object = None  # the caller: no connection is shared between two
+
+    @property
+    def key(self) -> Hashable:
+        """Equal for routes that may share a connection, if it leads to one of their addresses."""
+        return self.endpoint, self.tls, self.owner
+
+
+class Upload(Protocol):
+    """The client's request, while the gate considers it."""
+
+    async def prefix(self, size: int) -> bytes:
+        """The start of the body: at least `size` bytes, or all that there are."""
+
+    async def abandoned(self) -> None:
+        """Returns once the request has ended some other way."""
 
 
 class Client(Protocol):

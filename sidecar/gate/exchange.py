@@ -7,7 +7,7 @@ None of the calls that an engine makes can raise: an error ends the exchange wit
 """
 
 import asyncio
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from typing import Any
 
 from policies.errors import Code, Refusal
@@ -18,12 +18,14 @@ from sidecar.gate.messages import (
     End,
     ReplyHead,
     RequestHead,
+    Worded,
     header_block,
     refusal_reply,
     tokens,
 )
 from sidecar.gate.meter import Meter
-from sidecar.gate.phases import Gate, Leave, as_refusal
+from sidecar.gate.phases import Gate, Leave
+from sidecar.gate.records import as_refusal
 from sidecar.gate.replies import ReplyFilter
 
 MAX_EARLY = 64 * 1024  # of a body, read before there is an upstream to send it to
@@ -43,7 +45,7 @@ class Exchange:
     _status: int | None = None  # set once the client has been sent a final head
     _early = b""
     _request_end: End = None
-    _body_bytes = 0
+    _body_bytes = _wanted = 0
     _address = ""
     _last_seen = _quiet_seconds = 0
     _begun = _done = _continued = _retried = False
@@ -58,7 +60,7 @@ class Exchange:
         upstreams: Upstreams,
     ) -> None:
         self._gate = gate
-        self._entry = entry
+        self._entry = entry = entry.named_by(head.headers) if head else entry
         self._head = head
         self._client = client
         self._upstreams = upstreams
@@ -115,6 +117,11 @@ class Exchange:
         else:
             self._meter.charge(0, size, self._deliver, head, data, end)
 
+    def in_turn(self, action: Callable[[], None]) -> None:
+        """Do `action` once all that was reported before it has been paid for and passed on."""
+        if not self._done:
+            self._meter.charge(0, 0, action)
+
     def upstream_blocked(self, blocked: bool) -> None:
         self._upstream_blocked = blocked
         self._regulate()
@@ -135,6 +142,8 @@ class Exchange:
         if self._done:
             return
         refusal = as_refusal(error)
+        if leave := self._leave:
+            refusal = Worded(refusal, leave.decision_id, leave.allowed.request.wording)
         replying = self._status is not None
         self._status = self._status or refusal.code.status
         self._finish(refusal)
@@ -156,7 +165,8 @@ class Exchange:
         seen = self._meter.sent + self._meter.received + self._body_bytes
         self._quiet_seconds = self._quiet_seconds + 1 if seen == self._last_seen else 0
         self._last_seen = seen
-        if self._quiet_seconds > (limit := self._gate.limits.idle_timeout):
+        held = self._leave is None and self._arrival is not None and not self._wanted
+        if self._quiet_seconds > (limit := self._gate.limits.idle_timeout) and not held:
             self.abort(Refusal(Code.UPSTREAM_TIMEOUT, f"nothing was sent either way for {limit}s"))
 
     # Opening.
@@ -166,16 +176,22 @@ class Exchange:
 
     async def _admit(self) -> None:
         try:
-            leave = self._leave = await self._gate.admit(self._entry, self._head, self._prefix)
+            leave = await self._gate.admit(self._entry, self._head, self)
         except Refusal as refusal:
             self.abort(refusal)
             self._entry.caller.exchanges.discard(self)
             return
+        if not isinstance(leave, Leave):
+            self._entry.caller.exchanges.discard(self)
+            if not self._done:
+                self._deliver(*leave, ())
+            return
+        self._leave = leave
         if self._done:
             self._settle(leave)
             return
         if self._head:
-            self._filter = ReplyFilter(leave.allowed.request, self._gate.broker.secrets.scrubber)
+            self._filter = ReplyFilter(leave.allowed, self._gate.broker.secrets.scrubber)
         await self._connect(self._upstreams.reuse(leave.route, self._repeatable()))
 
     async def _connect(self, upstream: Upstream | None) -> None:
@@ -196,18 +212,25 @@ class Exchange:
             self._task = None
             self.abort(error)
 
-    async def _prefix(self, size: int) -> bytes:
+    async def prefix(self, size: int) -> bytes:
         while len(self._early) < size and self._request_end is None and not self._done:
             self._continue()
+            self._wanted = size
             self._arrival = asyncio.get_running_loop().create_future()
             self._regulate()
             await self._arrival
         return self._early
 
+    async def abandoned(self) -> None:
+        while not self._done:
+            self._arrival = asyncio.get_running_loop().create_future()
+            self._wanted = 0
+            self._regulate()
+            await self._arrival
+
     def _wake(self) -> None:
-        if self._arrival:
+        if self._arrival and not self._arrival.done():
             self._arrival.set_result(None)
-            self._arrival = None
 
     def _continue(self) -> None:
         """RFC 9110 section 10.1.1. Asking only now means that a refusal comes before the upload."""
@@ -270,7 +293,7 @@ class Exchange:
         if self._done:
             return
         waiting = self._meter.waiting
-        full = len(self._early) > MAX_EARLY and not self._arrival
+        full = len(self._early) >= max(self._wanted, MAX_EARLY)
         self._client.pause(waiting or full or self._upstream_blocked)
         if self._upstream:
             self._upstream.pause(waiting or self._client_blocked)
@@ -299,7 +322,7 @@ class Exchange:
 
     def _settle(self, leave: Leave) -> None:
         self._entry.caller.exchanges.discard(self)
-        self._gate.settle(
+        self._gate.records.settle(
             self._entry.caller,
             leave.allowed,
             leave.decision_id,

@@ -1,65 +1,96 @@
 """Reads git's HTTP protocol far enough to know the repository, and the refs that a push changes.
 
-See gitprotocol-http(5) and gitprotocol-pack(5).
+See gitprotocol-http(5), gitprotocol-pack(5) and Git LFS's batch and locking APIs.
 """
 
 import re
 import zlib
-from collections.abc import Awaitable, Callable
+from functools import partial
 from urllib.parse import unquote_plus
 
 from policies.errors import Code, Refusal
 from policies.questions import Git, RefUpdate
+from sidecar.gate import bodies, git_wording
+from sidecar.gate.bodies import Prefix
 from sidecar.gate.parse import Request
 
 MAX_COMMANDS = 1024 * 1024  # bytes before the pack: about ten thousand refs
 
-type Prefix = Callable[[int], Awaitable[bytes]]
-"""The start of the request's body: at least so many bytes, or all that there are."""
-
-_HINT = re.compile(r"(?i)git|/info/refs|/objects/")
+_HINT = re.compile(r"(?i)git|/info/|/objects/")
 _STEP = re.compile(r"(?i)/(.+?)(?:\.git)?/+(info/+refs|git-upload-pack|git-receive-pack)/*")
-_FILES = re.compile(r"(?i)/(.+?)(?:\.git/.*|/objects/(?:info|pack|[0-9a-f]{2})/.*)")
-_SERVICES = {b"service=git-upload-pack": "fetch", b"service=git-receive-pack": "push"}
+_LFS = re.compile(
+    r"/(.+?)\.git/(?:info/lfs|gitlab-lfs)/"
+    r"(objects/batch|(?:objects/)?verify|objects/[0-9a-f]{64}(?:/\w+)?"
+    r"|locks(?:/verify|/\w+/unlock)?)"
+)
+_FILES = re.compile(r"(?i)/(.+?)(?:\.git/.*|/info/lfs/.*|/objects/(?:info|pack|[0-9a-f]{2})/.*)")
 _OBJECT = rb"([0-9a-f]{40}|[0-9a-f]{64})"
 _COMMAND = re.compile(_OBJECT + b" " + _OBJECT + rb" (refs/[^\x00-\x20\x7f~^:?*[\\]+)")
 _SHALLOW = re.compile(b"shallow " + _OBJECT)
 
 
 def recognise(request: Request) -> Git | None:
-    """What the request asks of git, if anything. A push's refs are not yet read."""
+    """What the request asks of git, if anything. `updates` is None where the body must be read."""
     paths = request.readings
     if len(paths) == 1 and not _HINT.search(paths[0]):
         return None
-    found = {_step(path, request.query or b"") for path in paths}
+    found = {_step(path, request) for path in paths}
     if len(found) > 1:
         raise Refusal(
             Code.AMBIGUOUS_PATH,
             "the path can be read as more than one git request",
             "use the repository's plain URL",
         )
-    return found.pop()
+    step = found.pop()
+    if step and _is_from_git(request):
+        request.wording = git_wording.as_text
+    return step
+
+
+async def read_body(git: Git, request: Request, prefix: Prefix) -> Git:
+    """Fill in what the body says. If that can't be read, it stays a push of unknown refs."""
+    if request.readings[0].endswith("/objects/batch"):
+        return await _read_batch(git, request, prefix)
+    git = await read_push(git, request.content_encoding, prefix)
+    if git.updates and _is_from_git(request):
+        commands = _decode(await prefix(0), request.content_encoding)
+        capabilities = commands.partition(b"\0")[2][:1024].split()
+        if any(each.startswith(b"report-status") for each in capabilities):
+            request.wording = partial(git_wording.as_push_report, git.updates, capabilities)
+    return git
 
 
 async def read_push(git: Git, encoding: bytes, prefix: Prefix) -> Git:
-    """Fill in the refs from the commands that open the body. Unreadable ones stay `None`."""
+    """The refs, from the commands that open the body. The pack that follows is left to stream."""
     wanted = 4
-    while wanted <= 2 * MAX_COMMANDS:
+    while True:
         data = await prefix(wanted)
         try:
             updates = _commands(_decode(data, encoding))
         except (ValueError, zlib.error):
-            break
+            return git
         if updates is not None:
             return git._replace(updates=updates)
         if len(data) < wanted or len(data) > MAX_COMMANDS:
-            break
-        # A client sends its commands without waiting, but may well pause before the pack.
+            return git
+        # Ask for little more, since a client may pause before the pack; but not byte by byte.
         wanted = len(data) + 1 + len(data) // 1024
-    return git
 
 
-def _step(path: str, query: bytes) -> Git | None:
+async def _read_batch(git: Git, request: Request, prefix: Prefix) -> Git:
+    try:
+        document = bodies.read_json(request, await bodies.whole_body(request, prefix))
+        operation = bodies.members(document, ("operation",)).get("operation")
+    except bodies.Unreadable:
+        return git
+    if operation == "download":
+        return git._replace(service="fetch", updates=())
+    return git._replace(updates=()) if operation == "upload" else git
+
+
+def _step(path: str, request: Request) -> Git | None:
+    if lfs := _LFS.fullmatch(path):
+        return _lfs_step(lfs[1], lfs[2], request.methods[0])
     if not (step := _STEP.fullmatch(path)):
         files = _FILES.fullmatch(path)
         return Git(files[1], "other", "GET") if files else None
@@ -68,12 +99,25 @@ def _step(path: str, query: bytes) -> Git | None:
         return Git(repo, "push", "POST", None)
     if last == "git-upload-pack":
         return Git(repo, "fetch", "POST")
-    match _SERVICES.get(unquote_plus(query.decode("latin-1")).encode()):
-        case "fetch":
+    match unquote_plus((request.query or b"").decode("latin-1")):
+        case "service=git-upload-pack":
             return Git(repo, "fetch", "GET")
-        case "push":
+        case "service=git-receive-pack":
             return Git(repo, "push", "GET")
     return Git(repo, "other", "GET")
+
+
+def _lfs_step(repo: str, call: str, method: str) -> Git:
+    """Large files belong to no ref, so whoever may push any ref may upload and lock them."""
+    if call == "objects/batch":
+        return Git(repo, "push", "POST", None)
+    if method == "GET":
+        return Git(repo, "fetch", "GET")
+    return Git(repo, "push", "PUT" if method == "PUT" else "POST")
+
+
+def _is_from_git(request: Request) -> bool:
+    return any(agent.startswith(b"git/") for agent in request.header(b"user-agent"))
 
 
 def _decode(data: bytes, encoding: bytes) -> bytes:

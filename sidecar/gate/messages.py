@@ -1,9 +1,10 @@
 """The heads of requests and replies, as engines and the gate pass them to each other."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from http import HTTPStatus
+from typing import NamedTuple
 
 import orjson
 
@@ -86,18 +87,44 @@ def well_formed(headers: Sequence[tuple[bytes, bytes]]) -> bool:
     return all(_TOKEN.fullmatch(name) and not _CONTROL.search(value) for name, value in headers)
 
 
+class Wording(NamedTuple):
+    """A refusal in the terms of the client's own protocol."""
+
+    status: int
+    content_type: bytes
+    body: bytes
+
+
+type Phrasing = Callable[[Refusal], Wording]
+
+
+class Worded(Refusal):
+    """One request's own copy of a refusal, which many may share, with the id of its record."""
+
+    def __init__(self, refusal: Refusal, decision_id: str, wording: Phrasing | None) -> None:
+        reason, hint = _encodable(refusal.reason), _encodable(refusal.hint)
+        super().__init__(refusal.code, reason, hint, retry_after=refusal.retry_after)
+        self.decision_id = decision_id
+        self.wording = wording
+
+
+def refusal_fields(refusal: Refusal) -> dict[str, str]:
+    return {
+        "code": refusal.code,
+        "reason": _encodable(refusal.reason),
+        "hint": _encodable(refusal.hint),
+        "decision_id": refusal.decision_id,
+    }
+
+
 def refusal_reply(refusal: Refusal) -> tuple[ReplyHead, bytes]:
-    body = orjson.dumps(
-        {
-            "code": refusal.code,
-            "reason": _encodable(refusal.reason),
-            "hint": _encodable(refusal.hint),
-            "decision_id": refusal.decision_id,
-        },
-        option=orjson.OPT_APPEND_NEWLINE,
-    )
+    if isinstance(refusal, Worded) and refusal.wording:
+        number, content_type, body = refusal.wording(refusal)
+    else:
+        number, content_type = refusal.code.status, b"application/json"
+        body = orjson.dumps(refusal_fields(refusal), option=orjson.OPT_APPEND_NEWLINE)
     headers = [
-        (b"Content-Type", b"application/json"),
+        (b"Content-Type", content_type),
         (b"Content-Length", b"%d" % len(body)),
         (b"Cache-Control", b"no-store"),
         (b"Exeat-Denied", refusal.code.encode()),
@@ -106,7 +133,7 @@ def refusal_reply(refusal: Refusal) -> tuple[ReplyHead, bytes]:
         headers.append((b"Retry-After", b"%d" % refusal.retry_after))
     if refusal.code is Code.PROXY_AUTH_REQUIRED:
         headers.append((b"Proxy-Authenticate", b'Basic realm="exeat"'))
-    status = HTTPStatus(refusal.code.status)
+    status = HTTPStatus(number)
     malformed = refusal.code in (Code.MALFORMED_REQUEST, Code.HEADERS_TOO_LARGE)
     return ReplyHead(status.value, status.phrase.encode(), headers, closes=malformed), body
 

@@ -8,12 +8,13 @@ from urllib.parse import unquote_plus
 from policies.errors import Code, Refusal
 from policies.hosts import Endpoint, is_address, parse_endpoint
 from policies.paths import readings
-from policies.questions import Git, Protocol, Question
+from policies.questions import Git, Intent, Protocol, Question
 from sidecar.caller import Entry
 from sidecar.gate.messages import (
     HOP_BY_HOP,
     UPGRADE_TO_WEBSOCKET,
     Headers,
+    Phrasing,
     RequestHead,
     header_block,
     tokens,
@@ -71,6 +72,9 @@ class Request:
     websocket: bool = False
     expects_continue: bool = False
     content_encoding: bytes = b""
+    git: Git | None = None
+    intent: Intent | None = None
+    wording: Phrasing | None = None  # of a refusal, where the client would not show our JSON
 
     @classmethod
     def unparsed(cls, entry: Entry, head: RequestHead | None) -> Self:
@@ -83,10 +87,15 @@ class Request:
         protocol = entry.tunnel or ("https" if entry.tls else "http")
         return cls(protocol, endpoint, (method,), path, (path,), None, [], None)
 
-    def question(self, secrets: tuple[str, ...], foreign: bool, git: Git | None) -> Question:
+    def header(self, name: bytes) -> list[bytes]:
+        """The values of the header whose name, in lower case, is `name`."""
+        return [value.strip() for each, value in self.headers if each.lower() == name]
+
+    def question(self, secrets: tuple[str, ...], foreign: bool) -> Question:
         host, port = self.endpoint
         return Question(
-            self.protocol, host, port, self.methods, self.readings, secrets, foreign, git
+            *(self.protocol, host, port, self.methods, self.readings),
+            *(secrets, foreign, self.git, self.intent),
         )
 
 

@@ -1,9 +1,7 @@
-"""The gate's phases, from identifying a request to settling it. `Exchange` does the relaying."""
+"""The gate's phases, from identifying a request to swapping its secrets. `Exchange` relays it."""
 
-import logging
 import time
-import traceback
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -13,32 +11,27 @@ from policies.addresses import permitted
 from policies.errors import Code, Refusal
 from policies.hosts import Endpoint
 from policies.policy import Policy
-from policies.questions import Decision, Git, Question
+from policies.questions import Question
 from sidecar.caller import Caller, Entry, Standing
 from sidecar.config import Limits
 from sidecar.dialler import Dialler
-from sidecar.gate import git, reasons
-from sidecar.gate.ends import Route
-from sidecar.gate.messages import Outgoing, RequestHead
-from sidecar.gate.parse import Request, parse_request, parse_tunnel, query_names
-from sidecar.metrics import Metrics
+from sidecar.gate import reasons
+from sidecar.gate.bodies import Prefix
+from sidecar.gate.ends import Route, Upload
+from sidecar.gate.holding import hold
+from sidecar.gate.judging import Allowed, decide
+from sidecar.gate.messages import Outgoing, ReplyHead, RequestHead, Worded
+from sidecar.gate.parse import Request, parse_request, parse_tunnel
+from sidecar.gate.records import Records, as_refusal
 from sidecar.subject import subject_of
-from tokenizer.placeholders import Found
 from tokenizer.secret import Secret
 from tokenizer.swap import swap
 
-log = logging.getLogger("exeat")
+DESK_HOST = "exeat.internal"
 
-
-@dataclass(slots=True)
-class Allowed:
-    """A request to which the policy said yes, under one standing."""
-
-    standing: Standing
-    request: Request
-    found: Found
-    question: Question
-    decision: Decision
+type Answer = tuple[ReplyHead, bytes]
+type Desk = Callable[[Caller, Request, Prefix], Awaitable[Answer]]
+"""Answers requests to `DESK_HOST`, which never leave. It may raise a `Refusal`."""
 
 
 @dataclass(slots=True)
@@ -49,14 +42,6 @@ class Leave:
     decision_id: str
     route: Route
     outgoing: Outgoing
-
-
-class _Denied(Refusal):
-    """A refusal that has more to put in the record."""
-
-    def __init__(self, refusal: Refusal, detail: dict[str, object]) -> None:
-        super().__init__(refusal.code, refusal.reason, refusal.hint)
-        self.detail = detail
 
 
 class Gate:
@@ -71,47 +56,60 @@ class Gate:
         self.dialler = dialler
         self.limits = limits
         self.clock = clock
-        self.metrics = Metrics()
+        self.records = Records()
+        self.desk: Desk | None = None
         self.draining = False
 
-    async def admit(self, entry: Entry, head: RequestHead | None, prefix: git.Prefix) -> Leave:
+    async def admit(self, entry: Entry, head: RequestHead | None, upload: Upload) -> Leave | Answer:
         """Give leave, or raise a `Refusal` that is already recorded. A tunnel has no `head`."""
         caller, request = entry.caller, None
         try:
             entry.identify(head.headers if head else [])
             max_head = self.limits.header_bytes
             request = parse_request(head, max_head, entry) if head else parse_tunnel(entry)
-            self._check_room(caller)
-            allowed = await self._decide(caller, request, await self._git(request, prefix))
+            self._check_caller(caller)
+            if request.endpoint.host == DESK_HOST and head and self.desk:
+                return await self.desk(caller, request, upload.prefix)
+            allowed = await decide(caller, request, upload.prefix)
+            if allowed.decision.asks:
+                allowed.approval = await hold(self.broker, allowed, upload)
+                allowed = await self._renewed(caller, allowed)
             await self._reserve(allowed)
             secrets = await self._fetch(allowed)
         except Exception as error:
             raise self.refuse(entry, error, request or head) from None
 
-        decision_id = self._record(allowed, secrets)
+        decision_id = self.records.allow(allowed, list(secrets.values()))
         try:
             await self.broker.flushed()  # no DNS query or packet leaves before this
-            route = await self._resolve(allowed)
+            route = await self._resolve(caller, allowed)
             return Leave(allowed, decision_id, route, self._swap(allowed, secrets))
         except Exception as error:
             refusal = as_refusal(error)
-            self.settle(caller, allowed, decision_id, refusal, refusal.code.status)
-            raise refusal from None
+            self.records.settle(caller, allowed, decision_id, refusal, refusal.code.status)
+            raise Worded(refusal, decision_id, request.wording) from None
 
     async def review(self, caller: Caller, leave: Leave, address: str) -> None:
         """Raise unless `leave` would still be given. Called after a wait, and on any change."""
-        while leave.allowed.standing is not caller.standing:
-            before = leave.allowed
-            allowed = await self._decide(caller, before.request, before.question.git)
-            if not self._may_dial(allowed, address):
-                raise reasons.address_refusal(before.request.endpoint, address)
-            leave.allowed = allowed
-        self._check_chain(caller.standing)
+        if leave.allowed.standing is caller.standing:
+            return self._check_chain(caller.standing)
+        allowed = await self._renewed(caller, leave.allowed)
+        if not self._may_dial(allowed, address):
+            raise reasons.address_refusal(leave.route.endpoint, address)
+        leave.allowed = allowed
+        return None
+
+    def refuse(
+        self, entry: Entry, error: Exception, known: Request | RequestHead | None = None
+    ) -> Refusal:
+        """Record a refusal, with as much as is `known` of the request."""
+        request = known if isinstance(known, Request) else Request.unparsed(entry, known)
+        return self.records.refuse(entry.caller, request, as_refusal(error))
 
     async def tunnel_for(self, caller: Caller, target: Endpoint) -> Literal["tcp", "tls"] | None:
         """The opaque tunnel that policy would open, if any. This tells; only `admit` permits."""
         judge = caller.standing.judge
-        for protocol in ("tcp", "tls"):
+        for protocol in ("tcp", "tls") if target.host != DESK_HOST else ():
             question = Question(protocol, *target)
             try:
                 if (judge.cached(question) or await judge.decide(question)).allow:
@@ -130,20 +128,17 @@ class Gate:
             policy_revision=policy.revision,
             runtime=caller.runtime,
         )
-        return Standing(
-            chain,
-            policy.judge(subject),
-            self.broker.allowance(chain),
-            self.broker.recorder(context),
-        )
+        allowance, recorder = self.broker.allowance(chain), self.broker.recorder(context)
+        return Standing(chain, context, policy.judge(subject), allowance, recorder)
 
-    # Phase 3: decide.
+    # What no cache may answer.
 
-    def _check_room(self, caller: Caller) -> None:
+    def _check_caller(self, caller: Caller) -> None:
         if self.draining:
             raise Refusal(Code.SHUTTING_DOWN, "the sidecar is shutting down", retry_after=1)
         if len(caller.exchanges) > self.limits.connections:
             raise too_many(self.limits.connections)
+        self._check_chain(caller.standing)
 
     def _check_chain(self, standing: Standing) -> None:
         chain = standing.chain
@@ -152,27 +147,18 @@ class Gate:
         if self.broker.revoked(chain):
             raise Refusal(Code.CHAIN_REVOKED, f"{chain.path} has been revoked", "stop this work")
 
-    async def _git(self, request: Request, prefix: git.Prefix) -> Git | None:
-        step = git.recognise(request)
-        if step and step.updates is None:
-            step = await git.read_push(step, request.content_encoding, prefix)
-        return step
-
-    async def _decide(self, caller: Caller, request: Request, step: Git | None) -> Allowed:
-        standing = caller.standing
-        self._check_chain(standing)
-        found = caller.placeholders.find(request.endpoint, request.headers, request.query or b"")
-        question = request.question(found.secrets, found.foreign, step)
-        if found.secrets and (refusal := reasons.credential_refusal(found.misused, question)):
-            raise _Denied(refusal, {"placeholders": found.secrets})
-        decision = standing.judge.cached(question) or await standing.judge.decide(question)
-        if not decision.allow:
-            refusal = reasons.policy_refusal(standing.judge.subject, question, decision)
-            detail = _detail(question, decision)
-            raise _Denied(
-                refusal, detail | {"placeholders": found.secrets, "foreign": found.foreign}
-            )
-        return Allowed(standing, request, found, question, decision)
+    async def _renewed(self, caller: Caller, allowed: Allowed) -> Allowed:
+        """The same request, allowed under the standing that the caller has now."""
+        while allowed.standing is not caller.standing:
+            approval = allowed.approval
+            allowed = await decide(caller, allowed.request, None)
+            allowed.approval = approval
+            if allowed.decision.asks and not approval:
+                raise Refusal(
+                    Code.APPROVAL_REQUIRED, "this request now needs approval", "send it again"
+                )
+        self._check_chain(caller.standing)
+        return allowed
 
     # Phase 4: reserve budget, and have the secrets at hand.
 
@@ -185,54 +171,16 @@ class Gate:
         store = self.broker.secrets
         return {name: store.cached(name) or await store.get(name) for name in allowed.found.secrets}
 
-    # Phase 5: record.
-
-    def _record(self, allowed: Allowed, secrets: dict[str, Secret]) -> str:
-        request = allowed.request
-        return allowed.standing.recorder.decision(
-            code=None,
-            protocol=request.protocol,
-            method=request.methods[0] or "CONNECT",
-            host=request.endpoint.host,
-            port=request.endpoint.port,
-            path=request.path,
-            query=query_names(request.query) if request.query else (),
-            secrets=list(secrets.values()),
-            detail=_detail(allowed.question, allowed.decision),
-        )
-
-    def refuse(
-        self, entry: Entry, error: Exception, known: Request | RequestHead | None = None
-    ) -> Refusal:
-        """Record a refusal, with as much as is `known` of the request."""
-        refusal = as_refusal(error)
-        request = known if isinstance(known, Request) else Request.unparsed(entry, known)
-        detail = refusal.detail if isinstance(refusal, _Denied) else {}
-        refusal.decision_id = entry.caller.standing.recorder.decision(
-            code=refusal.code,
-            protocol=request.protocol,
-            method=request.methods[0] or "CONNECT",
-            host=request.endpoint.host,
-            port=request.endpoint.port,
-            path=request.path,
-            query=query_names(request.query or b""),
-            detail={"reason": refusal.reason} | {key: v for key, v in detail.items() if v},
-        )
-        self.metrics.refused[refusal.code] += 1
-        if refusal.code is not Code.PROXY_AUTH_REQUIRED:  # many clients wait to be asked
-            _tally(entry.caller, refusal, request)
-        return refusal
-
     # Phases 6 and 7: resolve, and swap.
 
-    async def _resolve(self, allowed: Allowed) -> Route:
+    async def _resolve(self, caller: Caller, allowed: Allowed) -> Route:
         endpoint = allowed.request.endpoint
         answers = self.dialler.known(endpoint) or await self.dialler.resolve(endpoint)
         addresses = [address for address in answers if self._may_dial(allowed, address)]
         if not addresses:
             raise reasons.address_refusal(endpoint, answers[0])
         self.dialler.refuse_own(addresses, endpoint.port)
-        return Route(endpoint, allowed.request.protocol == "https", addresses)
+        return Route(endpoint, allowed.request.protocol == "https", addresses, caller)
 
     def _may_dial(self, allowed: Allowed, address: str) -> bool:
         endpoint = allowed.request.endpoint
@@ -243,6 +191,8 @@ class Gate:
     def _swap(self, allowed: Allowed, secrets: dict[str, Secret]) -> Outgoing:
         request = allowed.request
         headers, query = request.headers, request.query or b""
+        if request.intent and allowed.lists_tools:  # so that the list can be shortened
+            headers = [each for each in headers if each[0] != b"Accept-Encoding"]
         if secrets:
             scrubber = self.broker.secrets.scrubber
             headers, query = swap(allowed.found, secrets, headers, query, scrubber)
@@ -250,48 +200,6 @@ class Gate:
         if request.query is not None:
             target += b"?" + query
         return Outgoing(request.methods[0].encode(), target, headers, request.length)
-
-    # Phase 9: settle.
-
-    def settle(
-        self,
-        caller: Caller,
-        allowed: Allowed,
-        decision_id: str,
-        refusal: Refusal | None,
-        status: int | None,
-        sent: int = 0,
-        received: int = 0,
-        scrubbed: bool = False,
-        address: str = "",
-    ) -> None:
-        code, refused = None, False
-        if refusal:
-            code, refusal.decision_id = refusal.code, decision_id
-            failed = code is Code.CLIENT_CLOSED or code.status in (502, 504)
-            refused = not (failed or sent or received)
-            if code is not Code.CLIENT_CLOSED:
-                _tally(caller, refusal, allowed.request)
-        allowed.standing.recorder.outcome(
-            decision_id,
-            status=status,
-            bytes_sent=sent,
-            bytes_received=received,
-            code=code,
-            refused=refused,
-            scrubbed=scrubbed,
-            address=address,
-        )
-        self.metrics.settled(code, refused, sent, received)
-
-
-def as_refusal(error: Exception) -> Refusal:
-    """Any error refuses. The text of an unexpected one may hold a secret, so it is not logged."""
-    if isinstance(error, Refusal):
-        return error
-    frames = "".join(traceback.format_tb(error.__traceback__))
-    log.error("internal error: %s\n%s", type(error).__name__, frames)
-    return Refusal(Code.INTERNAL_ERROR, "the sidecar failed, and has logged where")
 
 
 def too_many(limit: int) -> Refusal:
@@ -301,18 +209,3 @@ def too_many(limit: int) -> Refusal:
         "close some, or ask the operator to raise limits.connections",
         retry_after=1,
     )
-
-
-def _detail(question: Question, decision: Decision) -> dict[str, object]:
-    detail = decision.detail or {}
-    if step := question.git:
-        refs = step.updates and [update._asdict() for update in step.updates]
-        detail = detail | {"git": {"repo": step.repo, "service": step.service, "refs": refs}}
-    if len(question.methods) > 1:
-        detail = detail | {"methods": question.methods}
-    return detail
-
-
-def _tally(caller: Caller, refusal: Refusal, request: Request) -> None:
-    destination = str(request.endpoint) if request.endpoint.host else ""
-    caller.tally(refusal, request.methods[0] or "CONNECT", destination, request.path)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from policies.errors import Code, Refusal
 from policies.hosts import WEB_PORTS, Endpoint
-from policies.questions import TUNNELS, Decision, Question, Subject, Verdict
+from policies.questions import MCP_SESSION, TUNNELS, Call, Decision, Question, Subject, Verdict
 
 MAX_SHOWN = 200  # characters of a path
 
@@ -41,6 +41,7 @@ def policy_refusal(subject: Subject, question: Question, decision: Decision) -> 
     named = subject.links[:-1] if subject.task else subject.links
     lacking = [name for at, _ in against for name, _ in named[at : at + 1]] or [agent]
     add = f"ask the operator to add to the allow rules of {' and '.join(lacking)}:"
+    rule = rule_for(question, _addresses(subject, question))
 
     if question.git and question.git.updates is None and _has_git_rule(subject, at, verdict):
         return Refusal(
@@ -64,27 +65,31 @@ def policy_refusal(subject: Subject, question: Question, decision: Decision) -> 
                 f"deny[{verdict.rules[0]}] of {agent} refuses {what}",
                 "this is forbidden on purpose; do without it",
             )
+        case "hidden":
+            return Refusal(
+                Code.TUNNEL_NOT_ALLOWED,
+                f"an ask rule of {agent} must see inside {what}",
+                "use HTTPS, and trust the sandbox's CA",
+            )
         case "credentials" if question.foreign:
             return Refusal(
                 Code.FOREIGN_CREDENTIAL,
                 f"{question.host} has a brokered secret, but this carries another credential",
-                f"use the token from the environment, or {add} {rule_for(question)}",
+                f"use the token from the environment, or {add} {rule}",
             )
         case "credentials":
             return Refusal(
                 Code.NOT_ALLOWED,
                 f"only * allows {agent} {what}, and * never carries a secret",
-                f"{add} {rule_for(question)}",
+                f"{add} {rule}",
             )
-        case "some_readings" if len(question.methods) == 1:
+        case "some_readings" if len(question.methods) == 1 and len(question.paths) > 1:
             return Refusal(
                 Code.AMBIGUOUS_PATH,
                 f"{agent} is allowed only some of the ways in which servers read {what}",
                 "send the path without dot segments, doubled slashes or escaped delimiters",
             )
-    return Refusal(
-        Code.NOT_ALLOWED, f"no rule of {agent} allows {what}", f"{add} {rule_for(question)}"
-    )
+    return Refusal(Code.NOT_ALLOWED, f"no rule of {agent} allows {what}", f"{add} {rule}")
 
 
 def address_refusal(endpoint: Endpoint, address: str) -> Refusal:
@@ -105,10 +110,14 @@ def describe(question: Question) -> str:
         if git.service == "fetch":
             return f"fetching {repository}"
         return f"pushing {refs} to {repository}" if refs else f"pushing to {repository}"
-    return f"{' as '.join(question.methods)} {host}{question.paths[0][:MAX_SHOWN]}"
+    place = f"{host}{question.paths[0][:MAX_SHOWN]}"
+    if question.intent and question.intent.calls:
+        calls = ", ".join(f"{action} {name}".strip() for _, action, name in question.intent.calls)
+        return f"{calls[:MAX_SHOWN]} at {place}"
+    return f"{' as '.join(question.methods)} {place}"
 
 
-def rule_for(question: Question) -> str:
+def rule_for(question: Question, addresses: Sequence[str] = ()) -> str:
     """The narrowest allow rule that matches, as YAML."""
     keys = {"host": _yaml(_host(question))}
     if question.protocol in TUNNELS:
@@ -118,17 +127,40 @@ def rule_for(question: Question) -> str:
         refs = [update.ref for update in git.updates or ()][:5] or ["refs/heads/BRANCH"]
         push = f", push: {_list(refs)}" if git.service == "push" else ""
         keys["git"] = f"{{repos: {_list([git.repo])}{push}}}"
+    elif question.intent and question.intent.calls:
+        keys |= {"paths": _list(question.paths[:5])} | _calls(question.intent.calls[:10])
     else:
         keys |= {"methods": _list(question.methods), "paths": _list(question.paths[:5])}
+    if addresses:
+        keys["addresses"] = _list(addresses)
     if question.foreign:
         keys["other_credentials"] = "true"
     return "{" + ", ".join(f"{key}: {value}" for key, value in keys.items()) + "}"
 
 
-_GRAVITY = ("secret", "deny_rule", "no_rule", "some_readings", "credentials")
+def _addresses(subject: Subject, question: Question) -> list[str]:
+    """Those that the chain already grants this host, without which a new rule would not work."""
+    rules = [rule for _, grant in subject.links for rule in grant.allow]
+    known = [
+        each for rule in rules if rule.applies_to(question.endpoint) for each in rule.addresses
+    ]
+    return list(dict.fromkeys(known))
+
+
+def _calls(calls: Sequence[Call]) -> dict[str, str]:
+    actions = list(dict.fromkeys(call.action for call in calls))
+    names = list(dict.fromkeys(call.name for call in calls if call.name))
+    if calls[0].kind == "graphql":
+        return {"graphql": f"{{operations: {_list(actions)}, fields: {_list(names)}}}"}
+    if names or set(actions) <= set(MCP_SESSION):
+        return {"mcp": f"{{tools: {_list(names)}}}"}
+    return {"jsonrpc": f"{{methods: {_list(actions)}}}"}
+
+
+_GRAVITY = ("secret", "deny_rule", "hidden", "no_rule", "some_readings", "credentials")
 _ORG_HINTS = {
     Code.DENIED_BY_ORG: "this is the security team's policy; ask them",
-    Code.APPROVAL_REQUIRED: "the security team's policy wants a person's approval for this",
+    Code.UNINSPECTABLE_BODY: "send the request again",
     Code.TUNNEL_NOT_ALLOWED: "the security team can permit it with a `tunnel` rule in exeat.org",
 }
 

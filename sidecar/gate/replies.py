@@ -2,6 +2,7 @@
 
 from policies.errors import Code, Refusal
 from sidecar.gate.frames import FramedScrubber, grpc_frame, websocket_frame
+from sidecar.gate.judging import Allowed
 from sidecar.gate.messages import (
     HOP_BY_HOP,
     UPGRADE_TO_WEBSOCKET,
@@ -11,7 +12,7 @@ from sidecar.gate.messages import (
     header_block,
     tokens,
 )
-from sidecar.gate.parse import Request
+from sidecar.gate.tool_lists import ToolListFilter
 from tokenizer.scrub import BodyScrubber, Scrubber
 
 MAX_REPLY_HEAD = 256 * 1024
@@ -30,10 +31,11 @@ _GRPC = (b"application/grpc", b"application/connect+")
 class ReplyFilter:
     """For one request. Each method raises a `Refusal` at what it can't make safe."""
 
-    __slots__ = ("_body", "_matched", "_request", "_scrubber")
+    __slots__ = ("_allowed", "_body", "_matched", "_request", "_scrubber")
 
-    def __init__(self, request: Request, scrubber: Scrubber) -> None:
-        self._request = request
+    def __init__(self, allowed: Allowed, scrubber: Scrubber) -> None:
+        self._allowed = allowed
+        self._request = allowed.request
         self._scrubber = scrubber
         self._body: BodyScrubber | None = None
         self._matched = False
@@ -93,6 +95,11 @@ class ReplyFilter:
             self._body = FramedScrubber(self._scrubber, grpc_frame)
         else:
             self._body = self._scrubber.body(encoding)
+        if self._request.intent and self._allowed.lists_tools and not encoding:
+            events = kind.startswith(b"text/event-stream")
+            self._body = ToolListFilter(self._body, self._allowed.may_call, events)
+            head.headers = [each for each in head.headers if each[0].lower() != b"content-length"]
+            head.sized = False
 
     def _upgrade(self, head: ReplyHead, noted: dict[bytes, bytes]) -> None:
         if not self._request.websocket or tokens(noted.get(b"upgrade", b"")) != [b"websocket"]:

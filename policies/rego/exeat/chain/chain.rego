@@ -2,13 +2,13 @@
 # title: The built-in policy
 # description: |
 #   A request may leave when every link of the agent's chain allows it and none denies it.
-#   `data.links` holds the chain's grants, laid out by policies/builtin.py. `input` is one request,
+#   `data.links` holds the chain's grants, laid out by policies/layout.py. `input` is one request,
 #   with every method and path that a server might take it to have.
 package exeat.chain
 
 # METADATA
 # entrypoint: true
-decision := {"allow": unanimous(verdicts), "links": verdicts} if {
+decision := {"allow": unanimous(verdicts), "links": verdicts, "asks": asks, "unread": unread} if {
 	verdicts := [verdict(link) | some link in data.links]
 }
 
@@ -18,15 +18,35 @@ unanimous(verdicts) if {
 	count([1 | verdicts[_].why == "allowed"]) == count(data.links)
 } else := false
 
+# The rules that want a person's approval first, each as its link's place and its own.
+asks := [[place, rule.index] |
+	some place, link in data.links
+	some rule in for_endpoint(link.ask)
+	covers(rule)
+]
+
+# The kinds of call that a rule would like to see. The gate reads the body, and asks again.
+unread := [rule.calls.kind |
+	some link in data.links
+	some rule in for_endpoint(link.readers)
+	not was_read(rule.calls.kind)
+	some path in input.folded_paths
+	matches(rule.calls.scope, path)
+]
+
 # What one link says. `matched` has an entry for each reading of the request: the rules that allow
 # that reading, each with the non-public addresses that it grants.
-verdict(link) := {"why": "deny_rule", "rule": rule} if {
-	rule := [rule.index | some rule in for_endpoint(link.deny); denies(rule)][0]
+verdict(link) := {"why": "deny_rule", "rule": index} if {
+	index := [rule.index | some rule in for_endpoint(link.deny); covers(rule)][0]
+} else := {"why": "hidden"} if {
+	is_tunnel
+	some rule in for_endpoint(link.ask)
+	rule.looks_inside
 } else := {"why": "secret"} if {
 	some secret in input.secrets
 	not secret in link.secrets
 } else := {"why": "allowed", "matched": matched} if {
-	matched := by_reading([rule | some rule in for_endpoint(link.allow); carries_credentials(rule)])
+	matched := by_reading(carrying_credentials(for_endpoint(link.allow)))
 	complete(matched)
 } else := {"why": shortfall(by_reading(for_endpoint(link.allow)))}
 
@@ -42,13 +62,6 @@ complete(matched) if {
 	not [] in matched
 }
 
-by_reading(rules) := [[rule.result | some rule in rules; allows(rule, method, path)] |
-	some method in input.methods
-	some path in input.paths
-]
-
-# --- Hosts and ports
-
 for_endpoint(rules) := array.concat(
 	[rule | some rule in rules.named[input.host]; one_of(input.port, rule.ports)],
 	[rule |
@@ -58,29 +71,46 @@ for_endpoint(rules) := array.concat(
 	],
 )
 
-# --- Allow rules must hold for every reading
+is_tunnel if input.protocol in {"tcp", "tls"}
 
-carries_credentials(rule) if {
-	carries_secrets(rule)
-	carries_foreign(rule)
+was_read(kind) if kind in input.intent.kinds
+
+# --- Allow rules must hold for every reading, and for every call in the body.
+
+by_reading(rules) := [[rule.result | some rule in rules; allows(rule, method, path, call)] |
+	some method in input.methods
+	some path in input.paths
+	some call in calls
+]
+
+default calls := [null]
+
+calls := input.intent.calls if count(input.intent.calls) > 0
+
+carrying_credentials(rules) := [rule | some rule in rules; rule.other_credentials; named(rule)] if {
+	input.foreign
+} else := [rule | some rule in rules; named(rule)]
+
+# `*` alone never carries a secret.
+named(rule) if {
+	rule.suffix != ""
+} else if {
+	count(input.secrets) == 0
 }
 
-carries_secrets(rule) if input.secrets == []
-
-else if rule.suffix != "" # `*` alone never carries a secret
-
-carries_foreign(rule) if input.foreign == false
-
-else if rule.other_credentials
-
-allows(rule, method, path) if {
-	rule.git == null
+allows(rule, method, path, call) if {
 	matches(rule.paths, path)
 	one_of(method, rule.methods)
 	input.protocol in rule.protocols
+	allows_content(rule, method, call)
+}
+
+allows_content(rule, method, call) if {
+	rule.plain
+} else if {
+	covers_call(rule.calls, call)
 } else if {
 	method == input.git.method
-	input.protocol in rule.protocols
 	matches(rule.git.repos, input.git.repo)
 	allows_git(rule.git, input.git)
 }
@@ -90,58 +120,84 @@ allows_git(_, git) if git.service == "fetch"
 allows_git(rule, git) if {
 	git.service == "push"
 	count(rule.push) > 0
-	is_array(git.refs)
-	every ref in git.refs {
-		matches(rule.push, ref)
+	is_array(git.updates)
+	every update in git.updates {
+		matches(rule.push, update.ref)
+		one_of(update.action, rule.actions)
 	}
 }
 
-# --- Deny rules need only one reading, and ignore case
+# --- Deny and ask rules need only one reading or call, and ignore case. What they can't see, in a
+# tunnel or in a body that was not read, they take to be what they are looking for.
 
-# A tunnel would hide whatever the rule looks for.
-denies(_) if input.protocol in {"tcp", "tls"}
-
-denies(rule) if {
-	rule.git == null
-	some path in input.folded_paths
-	matches(rule.paths, path)
+covers(rule) if {
+	covers_path(rule)
+	covers_content(rule)
 	some method in input.methods
 	one_of(method, rule.methods)
+} else if {
+	is_tunnel
 }
 
-denies(rule) if {
+covers_path(rule) if {
+	some path in input.folded_paths
+	matches(rule.paths, path)
+}
+
+covers_content(rule) if rule.plain
+
+covers_content(rule) if {
+	kind := rule.calls.kind
+	not was_read(kind)
+}
+
+covers_content(rule) if {
+	some call in input.intent.folded_calls
+	covers_call(rule.calls, call)
+}
+
+covers_content(rule) if {
 	matches(rule.git.repos, input.git.folded_repo)
-	denies_git(rule.git, input.git)
+	covers_git(rule.git, input.git)
 }
 
-denies_git(rule, _) if rule.push == []
+covers_git(rule, _) if count(rule.push) == 0
 
-# A push whose refs could not be read may hold the denied one.
-denies_git(_, git) if git.refs == null
+covers_git(_, git) if git.updates == null
 
-denies_git(rule, git) if {
-	some ref in git.folded_refs
-	matches(rule.push, ref)
+covers_git(rule, git) if {
+	some update in git.updates
+	matches(rule.push, update.folded_ref)
+	one_of(update.action, rule.actions)
 }
 
 # --- Lists and patterns. `null` stands for a list that the rule omits, which matches anything.
 
-one_of(value, values) if values == null
+covers_call(rule, call) if {
+	call.kind == rule.kind
+	some covered in rule.covers
+	matches(covered.actions, call.action)
+	matches(covered.names, call.name)
+}
 
-else if value in values
+one_of(value, values) if {
+	values == null
+} else if {
+	value in values
+}
 
-matches(patterns, text) if patterns == null
-
-else if {
+matches(patterns, text) if {
+	patterns == null
+} else if {
 	some pattern in patterns
 	fits(pattern, text)
 }
 
-fits(pattern, text) if startswith(text, pattern.below)
-
-else if text == pattern.exact
-
-else if {
+fits(pattern, text) if {
+	startswith(text, pattern.below)
+} else if {
+	text == pattern.exact
+} else if {
 	startswith(text, pattern.prefix)
 	regex.match(pattern.regex, text)
 }
