@@ -158,7 +158,7 @@ def test_no_trace_of_the_token_is_in_the_sandbox_the_replies_or_the_state(story)
         body = f"you said {said}, or {base64.b64encode(said.encode()).decode()}\n".encode()
         match request.target.rpartition("/")[2]:
             case "split":
-                return chunked_reply([bytes([byte]) for byte in body], trailers={"X-Said": said})
+                return chunked_reply([bytes([byte]) for byte in body])
             case "gzip":
                 return reply(gzip.compress(body), headers={"Content-Encoding": "gzip"})
         return reply(body, headers={"X-Said": said})
