@@ -106,6 +106,7 @@ def _trim_like_windows(path: str) -> str:
 _HABITS: tuple[Callable[[str], str], ...] = (
     _remove_dot_segments,
     _trim_like_windows,
+    lambda path: re.sub(r"(?<![.])(?<!%20)(?:\.|%20)*%20$", "", path),  # it may trim the end alone
     lambda path: re.sub("//+", "/", path),
     lambda path: path.replace("%2F", "/"),
     lambda path: path.replace("%5C", "\\"),

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from urllib.parse import quote, urlsplit
+from urllib.parse import quote
 
 from broker.chains import Chain
 from policies.addresses import permitted
@@ -74,11 +74,12 @@ async def explain(
 
 
 def _question(method: str, url: str, push: Sequence[str]) -> Question:
-    scheme = url.partition("://")[0].lower()
+    scheme, _, rest = url.partition("://")
+    scheme, authority = scheme.lower(), rest.partition("/")[0]
     if scheme == "tcp":
-        return Question("tcp", *parse_endpoint(urlsplit(url).netloc))
+        return Question("tcp", *parse_endpoint(authority))
     if scheme == "tls":
-        return Question("tls", *parse_endpoint(urlsplit(url).netloc, 443))
+        return Question("tls", *parse_endpoint(authority, 443))
     if scheme not in ("http", "https"):
         raise ExeatError(
             f"{url!r} is not a URL", "begin it with https://, http://, tcp:// or tls://"

@@ -34,7 +34,7 @@ class Stream(asyncio.Protocol):
         self._on_open = on_open
         self._on_close = on_close
         self._waiter: asyncio.Future[None] | None = None
-        self._ended = self._paused = self._blocked = False
+        self._ended = self._shut = self._paused = self._blocked = False
 
     # Before a protocol is attached.
 
@@ -103,7 +103,7 @@ class Stream(asyncio.Protocol):
     # As a transport.
 
     def write(self, data: bytes) -> None:
-        if self.closed or self._transport.is_closing():
+        if self._shut or self._transport.is_closing():
             return
         if self.tls:
             self.tls.write(data)
@@ -111,8 +111,9 @@ class Stream(asyncio.Protocol):
         self._transport.write(data)
 
     def write_eof(self) -> None:
-        if not self.is_closing():
+        if not (self._shut or self.is_closing()):
             self._send_close_notify()
+            self._shut = True
             self._transport.write_eof()
 
     def pause(self, paused: bool) -> None:
@@ -209,7 +210,7 @@ class Stream(asyncio.Protocol):
         return True  # closing is the protocol's decision
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self.closed = self._ended = True
+        self.closed = self._ended = self._shut = True
         self._wake()
         protocol, self._protocol, self.tls = self._protocol, None, None
         if protocol:
@@ -232,7 +233,7 @@ class Stream(asyncio.Protocol):
             self._waiter.set_result(None)
 
     def _flush_tls(self) -> None:
-        if self._outgoing.pending and not self.is_closing():
+        if self._outgoing.pending and not (self._shut or self.is_closing()):
             self._transport.write(self._outgoing.read())
 
     def _send_close_notify(self) -> None:

@@ -179,7 +179,12 @@ def _host(question: Question) -> str:
 
 
 def _list(items: Sequence[str]) -> str:
-    return "[" + ", ".join(_yaml(item[:MAX_SHOWN]) for item in items) + "]"
+    return "[" + ", ".join(_yaml(_narrow(item[:MAX_SHOWN])) for item in items) + "]"
+
+
+def _narrow(name: str) -> str:
+    """An agent that asks for `/**` must not have the operator told to allow that."""
+    return re.sub(r"\*+", "*", re.sub(r"(?<![^/])\*+(?![^/])", "NAME", name))
 
 
 def _yaml(text: str) -> str:
