@@ -3,9 +3,9 @@
 import hashlib
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import InitVar, dataclass, field
+from dataclasses import InitVar, dataclass, field, replace
 from datetime import UTC, datetime
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 import jwt
 import orjson
@@ -18,6 +18,7 @@ from policies.grants import Grant
 from policies.model import Model, Name
 
 VERSION = 1
+LOCAL_ISSUER = "local"
 MAX_DEPTH = 16
 MAX_CHAIN_BYTES = 1024 * 1024
 MAX_PROJECT = 1024
@@ -65,6 +66,7 @@ class Link:
     expires_at: int
     holder: Ed25519PublicKey = field(repr=False, compare=False)
     token: str = field(repr=False)
+    task: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -96,6 +98,12 @@ class Chain:
         """The path of each link, root first: `lead`, `lead/reviewer`."""
         names = self.path.split("/")
         return ["/".join(names[: depth + 1]) for depth in range(len(names))]
+
+    def ended(self, now: float) -> Self:
+        """The same chain, expired by `now` and with no secrets, for when trust in it is lost."""
+        at = min(int(now), self.expires_at)
+        links = tuple(replace(link, expires_at=min(at, link.expires_at)) for link in self.links)
+        return replace(self, proof=_VERIFIED, links=links, expires_at=at, secrets=frozenset())
 
 
 def sign_link(
@@ -136,25 +144,51 @@ def link_id(token: str) -> str:
 
 def verify_chain(tokens: Sequence[str], issuers: Issuers, now: float) -> Chain:
     """Raises `Refusal` unless a trusted issuer signed the first link and each holder the next."""
+    _check_size(tokens)
+    root = _read(tokens[0], 1, [key for trusted in issuers.values() for key in trusted])
+    if root.iss is None or root.project is None or root.prev is not None or root.task:
+        raise _invalid("link 1 is not the start of a chain")
+    issuer = _issuer(tokens[0], root.iss, issuers)
+    links = [_link(tokens[0], root)]
+    for token in tokens[1:]:
+        links.append(_next_link(links, token))
+    return _chain(links, issuer, root.project, now)
+
+
+def append_link(chain: Chain, token: str, now: float) -> Chain:
+    """As `verify_chain` of the two together, without checking `chain`'s signatures again."""
+    _check_size([*chain.tokens, token])
+    return _chain([*chain.links, _next_link(chain.links, token)], chain.issuer, chain.project, now)
+
+
+def _check_size(tokens: Sequence[str]) -> None:
     if not 0 < len(tokens) <= MAX_DEPTH:
         raise _invalid(f"it has {len(tokens)} links, and must have 1 to {MAX_DEPTH}")
     if sum(map(len, tokens)) > MAX_CHAIN_BYTES:
         raise _invalid(f"it is larger than {MAX_CHAIN_BYTES} bytes")
 
-    root = _read(tokens[0], 1, [key for trusted in issuers.values() for key in trusted])
-    if root.iss is None or root.project is None or root.prev is not None or root.task:
-        raise _invalid("link 1 is not the start of a chain")
-    if _payload(tokens[0], 1, issuers.get(root.iss, ())) is None:
-        raise _invalid(f"link 1 names the issuer {root.iss!r}, but another signed it")
 
-    links, task = [_link(tokens[0], root)], None
-    for number, token in enumerate(tokens[1:], start=2):
-        claims = _read(token, number, [links[-1].holder])
-        if claims.prev != links[-1].id or claims.iss is not None or claims.project is not None:
-            raise _invalid(f"link {number} does not follow link {number - 1}")
-        links.append(_link(token, claims))
-        task = task or (claims.sub if claims.task else None)
+def _issuer(token: str, claimed: str, issuers: Issuers) -> str:
+    if _payload(token, 1, issuers.get(claimed, ())) is not None:
+        return claimed
+    # Every machine calls itself `local`. Another's chains go by the name its key is trusted under.
+    names = [name for name, trusted in issuers.items() if _payload(token, 1, trusted) is not None]
+    if claimed != LOCAL_ISSUER:
+        raise _invalid(f"link 1 names the issuer {claimed!r}, but another signed it")
+    if len(names) > 1:
+        raise _invalid(f"the key that signed link 1 belongs to both {names[0]} and {names[1]}")
+    return names[0]
 
+
+def _next_link(links: Sequence[Link], token: str) -> Link:
+    number = len(links) + 1
+    claims = _read(token, number, [links[-1].holder])
+    if claims.prev != links[-1].id or claims.iss is not None or claims.project is not None:
+        raise _invalid(f"link {number} does not follow link {number - 1}")
+    return _link(token, claims)
+
+
+def _chain(links: Sequence[Link], issuer: str, project: str, now: float) -> Chain:
     first_to_end = min(links, key=lambda link: link.expires_at)
     if now >= first_to_end.expires_at:
         when = datetime.fromtimestamp(first_to_end.expires_at, UTC)
@@ -164,11 +198,11 @@ def verify_chain(tokens: Sequence[str], issuers: Issuers, now: float) -> Chain:
         _VERIFIED,
         id=links[-1].id,
         links=tuple(links),
-        issuer=root.iss,
-        project=root.project,
+        issuer=issuer,
+        project=project,
         name=links[-1].name,
         path="/".join(link.name for link in links),
-        task=task,
+        task=next((link.name for link in links if link.task), None),
         trust="verified",
         expires_at=first_to_end.expires_at,
         secrets=frozenset.intersection(*(frozenset(link.grant.secrets) for link in links)),
@@ -214,7 +248,7 @@ def _payload(token: str, number: int, signers: Sequence[Ed25519PublicKey]) -> by
 
 def _link(token: str, claims: _Claims) -> Link:
     holder = Ed25519PublicKey.from_public_bytes(keys.decode(claims.cnf.jwk.x))
-    return Link(link_id(token), claims.sub, claims.grant, claims.exp, holder, token)
+    return Link(link_id(token), claims.sub, claims.grant, claims.exp, holder, token, claims.task)
 
 
 def _invalid(why: str) -> Refusal:

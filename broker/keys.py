@@ -33,12 +33,12 @@ def key_id(key: Ed25519PublicKey) -> str:
     return encode(hashlib.sha256(f"{{{members}}}".encode()).digest())
 
 
-def local_key(home: Path, role: Literal["issuer", "journal"]) -> Ed25519PrivateKey:
+def local_key(home: Path, role: Literal["issuer", "journal", "holder"]) -> Ed25519PrivateKey:
     """The machine's key for `role`, made on first use."""
     path = private_folder(private_folder(home) / "keys") / f"{role}.pem"
     try:
         if not path.exists():
-            create_once(path, _pem(Ed25519PrivateKey.generate()))
+            create_once(path, private_pem(Ed25519PrivateKey.generate()))
         key = serialization.load_pem_private_key(path.read_bytes(), password=None)
     except OSError as error:
         raise ExeatError(f"cannot use the {role} key {path}: {error.strerror}") from None
@@ -50,7 +50,7 @@ def local_key(home: Path, role: Literal["issuer", "journal"]) -> Ed25519PrivateK
     return key
 
 
-def _pem(key: Ed25519PrivateKey) -> bytes:
+def private_pem(key: Ed25519PrivateKey) -> bytes:
     return key.private_bytes(
         serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
     )

@@ -2,11 +2,32 @@
 
 import argparse
 import os
+from pathlib import Path
 
 from exeat.config import Config, load
 from exeat.config.model import DEFAULT_FILE
+from exeat.identity import Identity
 from policies.errors import ExeatError
 from policies.units import parse_duration
+
+
+def add_identity(parser: argparse.ArgumentParser) -> None:
+    either = parser.add_mutually_exclusive_group()
+    either.add_argument(
+        "--agent", metavar="NAME", help="from the configuration; optional if it has only one"
+    )
+    either.add_argument("--chain", type=Path, metavar="FILE", help="from `exeat delegate`")
+    parser.add_argument(
+        "--key",
+        type=Path,
+        metavar="FILE",
+        help="the private key of the chain's holder (default: this machine's)",
+    )
+    parser.add_argument("--task", metavar="ID", help="a child of the agent with its own account")
+
+
+def identity_from(args: argparse.Namespace, config: Config) -> Identity:
+    return Identity.of(config, args.agent, args.task, args.chain, args.key)
 
 
 def add_agent(parser: argparse.ArgumentParser) -> None:
