@@ -14,7 +14,6 @@ from policies.errors import Code, Refusal
 from sidecar.caller import Entry
 from sidecar.gate.ends import Client, Upstream, Upstreams
 from sidecar.gate.messages import (
-    HOP_BY_HOP,
     End,
     ReplyHead,
     RequestHead,
@@ -31,7 +30,6 @@ from sidecar.gate.replies import ReplyFilter
 MAX_EARLY = 64 * 1024  # of a body, read before there is an upstream to send it to
 
 _SAFE_METHODS = (b"GET", b"HEAD", b"OPTIONS")
-_NOT_TRAILERS = HOP_BY_HOP | {b"host", b"content-length", b"authorization"}
 
 
 class Exchange:
@@ -264,7 +262,7 @@ class Exchange:
             )
         size = len(data)
         if end:
-            end = [field for field in end if field[0].lower() not in _NOT_TRAILERS]
+            end = self._gate.trailers(self._entry.caller, self._leave, end)
             size += len(header_block(end))
         if head_size is None:
             return self._meter.charge(size, 0, self._send, data, end)

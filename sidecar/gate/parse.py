@@ -50,6 +50,7 @@ _REWRITTEN = HOP_BY_HOP | {
     b"grpc-accept-encoding",
 }
 _NOTED = _REWRITTEN | _OVERRIDES | {b"content-encoding"}
+NOT_TRAILERS = _NOTED | {b"authorization"}
 _ABSOLUTE = re.compile(rb"(?i)(https?)://([^/?#]*)(.*)", re.DOTALL)
 _METHOD = re.compile(r"[A-Z][A-Z_-]{0,31}")
 _USUAL_METHODS = {name.encode(): (name,) for name in ("GET", "HEAD", "POST", "PUT", "PATCH")}

@@ -1,7 +1,7 @@
 """The gate's phases, from identifying a request to swapping its secrets. `Exchange` relays it."""
 
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -21,9 +21,10 @@ from sidecar.gate.ends import Route, Upload
 from sidecar.gate.holding import hold
 from sidecar.gate.judging import Allowed, decide
 from sidecar.gate.messages import Outgoing, ReplyHead, RequestHead, Worded
-from sidecar.gate.parse import Request, parse_request, parse_tunnel
+from sidecar.gate.parse import NOT_TRAILERS, Request, parse_request, parse_tunnel
 from sidecar.gate.records import Records, as_refusal
 from sidecar.subject import subject_of
+from tokenizer.finder import Header
 from tokenizer.secret import Secret
 from tokenizer.swap import swap
 
@@ -105,6 +106,16 @@ class Gate:
         """Record a refusal, with as much as is `known` of the request."""
         request = known if isinstance(known, Request) else Request.unparsed(entry, known)
         return self.records.refuse(entry.caller, request, as_refusal(error))
+
+    def trailers(self, caller: Caller, leave: Leave, fields: Sequence[Header]) -> list[Header]:
+        """Some servers read these as headers, and they come too late to be judged as such."""
+        endpoint = leave.route.endpoint
+        return [
+            field
+            for field in fields
+            if field[0].lower() not in NOT_TRAILERS
+            and not caller.placeholders.find(endpoint, [field], b"").foreign
+        ]
 
     async def tunnel_for(self, caller: Caller, target: Endpoint) -> Literal["tcp", "tls"] | None:
         """The opaque tunnel that policy would open, if any. This tells; only `admit` permits."""

@@ -1,4 +1,4 @@
-"""A placeholder becomes its secret in its declared place, toward its own hosts, and nowhere else."""
+"""A placeholder becomes its secret in its declared place, toward its hosts, and nowhere else."""
 
 import base64
 import re
@@ -127,14 +127,15 @@ def test_somebody_elses_key_is_refused(gate, world):
     assert not world.dialled
 
 
-def test_somebody_elses_key_does_not_get_through_as_a_trailer(gate, world):
+def test_neither_somebody_elses_key_nor_an_override_gets_through_as_a_trailer(gate, world):
     client = gate.open(world.api)
     client.start("POST", "/", has_body=True)
     client.send(b"data")
-    client.finish({"Authorization": f"Bearer {STRANGERS}", "X-Api-Key": STRANGERS})
+    keys = {"Authorization": f"Bearer {STRANGERS}", "X-Api-Key": STRANGERS}
+    client.finish(keys | {"X-HTTP-Method-Override": "DELETE"})
 
     client.read_body(client.read_head())
-    assert STRANGERS.encode() not in world.heard
+    assert STRANGERS.encode() not in world.heard and b"DELETE" not in world.heard
 
 
 def test_a_rule_can_allow_a_services_own_token_for_some_paths(gate, world, api):
@@ -180,8 +181,11 @@ def test_an_upstream_with_a_bad_certificate_never_gets_a_secret(gate, world, api
 
 
 def test_an_upstream_that_will_not_speak_tls_never_gets_a_secret(gate, world, api):
-    api.converse = lambda wire: (wire.read_some(), wire.send(reply("plain")), wire.read_to_end())
-    api.tls = None
+    def answer_in_the_clear(wire):
+        wire.send(reply("plain"))
+        wire.read_to_end()
+
+    api.tls, api.converse = None, answer_in_the_clear
 
     assert gate.refusal(gate.get(world.api, "/", gate.bearer)) == "upstream_tls_failed"
     assert TOKEN.encode() not in world.heard
