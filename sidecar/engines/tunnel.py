@@ -67,7 +67,7 @@ class Tunnel(asyncio.Protocol):
 class _FarEnd(asyncio.Protocol):
     def __init__(self, client: Stream, stream: Stream, address: str) -> None:
         self._client = client
-        self._open_directions = 2
+        self._sent_all = self._heard_all = False
         self.address = address
         self.pause = stream.pause
         self.abort = stream.close
@@ -82,18 +82,25 @@ class _FarEnd(asyncio.Protocol):
     def send(self, data: bytes, end: End) -> None:
         self._stream.write(data)
         if end is not None:
+            self._sent_all = True
             self._stream.write_eof()
-            self._one_direction_ended()
+            if self._heard_all:
+                self._end()
 
     def data_received(self, data: bytes) -> None:
         self._exchange.reply(None, data, None)
 
     def eof_received(self) -> None:
+        self._heard_all = True
         self._exchange.in_turn(self._client.write_eof)
-        self._one_direction_ended()
+        if self._sent_all:
+            self._end()
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._exchange.upstream_lost(Refusal(Code.UPSTREAM_CLOSED, "the upstream reset the tunnel"))
+        if self._heard_all:  # a reset passed on now could destroy an answer that is whole
+            return self._end()
+        reset = Refusal(Code.UPSTREAM_CLOSED, "the upstream reset the tunnel")
+        return self._exchange.upstream_lost(reset)
 
     def pause_writing(self) -> None:
         self._exchange.upstream_blocked(True)
@@ -101,9 +108,7 @@ class _FarEnd(asyncio.Protocol):
     def resume_writing(self) -> None:
         self._exchange.upstream_blocked(False)
 
-    def _one_direction_ended(self) -> None:
-        self._open_directions -= 1
-        if not self._open_directions:
-            self._exchange.reply(None, b"", ())
-            self._stream.attach(asyncio.Protocol())
-            self._stream.close()
+    def _end(self) -> None:
+        self._exchange.reply(None, b"", ())
+        self._stream.attach(asyncio.Protocol())
+        self._stream.close()
