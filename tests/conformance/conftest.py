@@ -11,6 +11,7 @@ import pytest
 pytest.register_assert_rewrite("tests.conformance.harness")
 
 from tests.conformance.harness.doors import each_door  # noqa: E402
+from tests.conformance.harness.embedded import Embedded  # noqa: E402
 from tests.conformance.harness.gate import Gate  # noqa: E402
 from tests.conformance.harness.world import ENVIRONMENT, World  # noqa: E402
 from tests.support.serve import Project  # noqa: E402
@@ -52,7 +53,9 @@ def _gates():
 @pytest.fixture
 def gate(door, world, _gates, tmp_path_factory):
     """The sidecar that all tests of this door share. It may log no fault of its own."""
-    if door not in _gates or _gates[door].exeat.process.poll() is not None:
+    if door in _gates and not _gates[door].is_as_started:
+        _gates.pop(door).exeat.stop()  # so that one test's failure is not every test's
+    if door not in _gates:
         project = Project(tmp_path_factory.mktemp(str(door)), world.config(), ENVIRONMENT)
         _gates[door] = Gate.start(door, project)
     gate = _gates[door]
@@ -81,6 +84,24 @@ def start(door, world, tmp_path_factory):
         gate.hang_up()
         gate.exeat.stop()
         _assert_no_fault(gate.exeat.log)
+
+
+@pytest.fixture
+def embed(door, world, tmp_path, tmp_path_factory, monkeypatch):
+    """Starts a sidecar in this process. All that it dials leads to the world's upstreams."""
+    with ExitStack() as stack:
+
+        def embed(config):
+            project = Project(tmp_path, config, ENVIRONMENT)
+            project.home.mkdir(mode=0o700)
+            (cache := tmp_path_factory.getbasetemp() / "compiled").mkdir(0o700, exist_ok=True)
+            (project.home / "cache").symlink_to(cache)
+            exeat = Embedded(project, world.upstreams, door.options[1], monkeypatch)
+            stack.callback(exeat.stop)
+            stack.callback((gate := Gate(door, exeat)).hang_up)
+            return gate
+
+        yield embed
 
 
 def _assert_no_fault(log):

@@ -121,6 +121,7 @@ def test_early_hints_come_before_the_reply(gate, world, api):
     assert client.read_body(client.read_head()).body == b"page"
 
 
+@doors(["auto"])
 def test_a_replys_trailers_survive(gate, world, api):
     api.answer = chunked_reply([b"data"], {"Trailer": "x-sum"}, {"x-sum": "abc"})
 
@@ -129,6 +130,7 @@ def test_a_replys_trailers_survive(gate, world, api):
     assert (answer.body, answer.trailers, answer.complete) == (b"data", [("x-sum", "abc")], True)
 
 
+@doors(["auto", "http2"])
 def test_a_requests_trailers_survive(gate, world, api):
     client = gate.open(world.api)
     client.start("PUT", "/", {"Trailer": "x-sum"}, has_body=True)
@@ -137,6 +139,27 @@ def test_a_requests_trailers_survive(gate, world, api):
 
     assert client.read_head().status == 200
     assert (api.requests[0].body, api.requests[0].trailers) == (b"data", [("x-sum", "abc")])
+
+
+@doors(["mitmproxy", "http2"])
+def test_mitmproxy_cannot_read_an_http1_replys_trailers_and_fails_closed(gate, world, api):
+    api.answer = chunked_reply([b"data"], trailers={"x-sum": "abc"})
+
+    answer = gate.get(world.api, "/", {"TE": "trailers"})
+
+    assert answer.status == 502 or not answer.complete
+    assert gate.row(path="/").code == "upstream_protocol"
+
+
+@doors(["mitmproxy"])
+def test_mitmproxy_cannot_read_an_http1_requests_trailers_and_fails_closed(gate, world, api):
+    client = gate.open(world.api)
+    client.start("PUT", has_body=True)
+    client.send(b"data")
+    client.finish({"x-sum": "abc"})
+
+    assert gate.refusal(client.read_body(client.read_head())) == "malformed_request"
+    assert not any(sent.complete for sent in api.requests)
 
 
 def test_repeated_and_unusual_headers_survive(gate, world, api):
@@ -179,8 +202,12 @@ def test_a_refusal_reaches_a_client_that_uploads_regardless(gate, world):
 
 
 def test_an_upstreams_reply_may_come_before_the_upload_ends(gate, world, api):
-    api.reads_bodies = False
-    api.answer = lambda _, wire: (wire.send(reply("too large", 413)), wire.read_to_end()) and None
+    def refuse_at_once(wire):
+        wire.read_head()
+        wire.send(reply("too large", 413))
+        wire.read_to_end()
+
+    api.converse = refuse_at_once
     client = gate.open(world.api)
     client.start("PUT", "/", {"Content-Length": 1 << 20}, has_body=True)
     client.send(b"the start")

@@ -1,6 +1,7 @@
 """A WebSocket is judged and swapped at its handshake, then metered and scrubbed."""
 
 import threading
+from contextlib import suppress
 
 import pytest
 
@@ -72,10 +73,8 @@ def test_a_declined_handshake_opens_no_raw_connection(gate, world, api):
     api.answer = reply("no sockets here", 426)
 
     assert client.exchange(client.head("GET", "/", ws.OFFER) + behind).status == 426
-    try:
+    with suppress(EOFError):  # the connection may have been closed
         assert gate.refusal(client.exchange(behind)) == "denied_by_rule"
-    except EOFError:
-        pass
     assert b"smuggled" not in world.heard
 
 
@@ -134,7 +133,12 @@ def test_compressed_frames_are_neither_offered_nor_accepted(gate, world, api):
     "hidden", [ws.frame(SECRET, masked=True), ws.frame(b"deflated", 0x41)], ids=["masked", "rsv1"]
 )
 def test_a_frame_that_cannot_be_scanned_ends_the_websocket(gate, world, api, hidden):
-    api.answer = lambda _, wire: (wire.send(ws.switching()), ws.read_message(wire)) and hidden
+    def when_asked(_, wire):
+        wire.send(ws.switching())
+        ws.read_message(wire)
+        return hidden
+
+    api.answer = when_asked
     wire = shake_hands(gate, world.api)
 
     wire.send(ws.frame(b"go", masked=True))

@@ -10,8 +10,10 @@ import socket
 import ssl
 import threading
 from contextlib import suppress
+from functools import partial
 from http import HTTPStatus
 
+from tests.support.http2 import speak_http2
 from tests.support.wire import Wire, chunk, head
 
 
@@ -73,7 +75,6 @@ class Upstream:
         self.hang_up()
         self.answer = reply(b"ok")
         self.converse = self.speak_http
-        self.reads_bodies = True  # else `answer` is called with the head alone
         self.connections = []  # each `Wire`, even if its handshake failed
         self.requests = []  # each `Message`, from the moment that its head came
         errors, self._errors = self._errors, []
@@ -89,15 +90,19 @@ class Upstream:
     def speak_http(self, wire):
         requests = self.requests
         while True:
-            requests.append(request := wire.read_head())
-            if self.reads_bodies:
-                if request["Expect"]:
-                    wire.send(b"HTTP/1.1 100 Continue\r\n\r\n")
-                if not wire.read_body(request).complete:
-                    return
-            answer = self.answer(request, wire) if callable(self.answer) else self.answer
-            if answer:
+            request = wire.read_head()
+            if request.method == "PRI":
+                return speak_http2(wire, request.head, requests, partial(self._answer, wire))
+            requests.append(request)
+            if request["Expect"]:
+                wire.send(b"HTTP/1.1 100 Continue\r\n\r\n")
+            if not wire.read_body(request).complete:
+                return None
+            if answer := self._answer(wire, request):
                 wire.send(answer)
+
+    def _answer(self, wire, request):
+        return self.answer(request, wire) if callable(self.answer) else self.answer
 
     def _accept(self):
         with suppress(OSError):

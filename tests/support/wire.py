@@ -3,6 +3,7 @@
 import json
 import re
 import socket
+import struct
 from contextlib import suppress
 from dataclasses import dataclass, field
 
@@ -96,6 +97,10 @@ class Wire:
 
     def finish_sending(self):
         socket.socket.shutdown(self.sock, socket.SHUT_WR)
+
+    def reset(self):
+        self.sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        self.close()
 
     def close(self):
         self.sock.close()

@@ -44,6 +44,10 @@ class Gate:
     def bearer(self):
         return {"Authorization": f"Bearer {self.env['TOKEN']}"}
 
+    @property
+    def is_as_started(self):
+        return not self.reloaded and self.exeat.process.poll() is None
+
     def configure(self, config):
         """Start afresh under `config`, as a project whose accounts and revocations are its own."""
         self.reload({"project": f"test-{secrets.token_hex(4)}", **config})
@@ -99,6 +103,10 @@ class Gate:
     def to_proxy(self):
         return self._wire(socket.create_connection(self.exeat.proxy))
 
+    def admin(self, path):
+        wire = self._wire(socket.create_connection(self.exeat.admin))
+        return Http1Client(wire, "http", "sidecar").get(path)
+
     def _wire(self, sock):
         sock.settimeout(PATIENCE)
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -121,12 +129,11 @@ class Gate:
 
     def row(self, **wanted):
         """This test's latest audit row with these values, once its request has ended."""
+        return wait_until(lambda: self.ended(**wanted), f"an audit row with {wanted}")
 
-        def settled():
-            rows = self._rows(wanted)
-            return rows and rows[-1].outcome not in ("open", "unknown") and rows[-1]
-
-        return wait_until(settled, f"an audit row with {wanted}")
+    def ended(self, **wanted):
+        rows = self._rows(wanted)
+        return rows and rows[-1].outcome not in ("open", "unknown") and rows[-1]
 
     def rows(self, count, **wanted):
         """This test's audit rows with these values, which must come to exactly `count`."""

@@ -30,12 +30,9 @@ class Site(NamedTuple):
     """A name by which an upstream is reached."""
 
     host: str
-    upstream: Upstream
+    port: int
     scheme: str
-
-    @property
-    def port(self):
-        return self.upstream.port
+    upstream: Upstream | None = None
 
     def named(self, host):
         return self._replace(host=host)
@@ -83,11 +80,16 @@ class World:
         secrets = {
             "token": {"source": "env:REAL_TOKEN", "env": "TOKEN", "hosts": bound},
             "key": {
-                **{"source": "env:REAL_KEY", "env": "KEY", "hosts": bound},
-                **{"headers": ["X-Api-Key"], "query": ["api_key"]},
+                "source": "env:REAL_KEY",
+                "env": "KEY",
+                "hosts": bound,
+                "headers": ["X-Api-Key"],
+                "query": ["api_key"],
             },
             "shaped": {
-                **{"source": "env:REAL_SHAPED", "env": "SHAPED", "hosts": bound},
+                "source": "env:REAL_SHAPED",
+                "env": "SHAPED",
+                "hosts": bound,
                 "shape": {"prefix": "acme_", "length": 37, "alphabet": "hex"},
             },
         }
@@ -138,8 +140,8 @@ class World:
         ]
 
     def _site(self, host, tls, address="127.0.0.1"):
-        self.upstreams.append(Upstream(tls, address))
-        return Site(host, self.upstreams[-1], "https" if tls else "http")
+        self.upstreams.append(upstream := Upstream(tls, address))
+        return Site(host, upstream.port, "https" if tls else "http", upstream)
 
 
 def _has_ipv6():
