@@ -9,7 +9,7 @@ from typing import Any
 
 from policies.grants import AllowRule, Grant, Rule
 from policies.paths import fold, folded
-from policies.patterns import Compiled, compile_pattern
+from policies.patterns import Compiled, compile_pattern, literal_prefix
 from policies.questions import MCP_SESSION, TOOL_CALL, Git, Intent, Question
 
 # Whoever may tunnel to a host may also let the sidecar look.
@@ -120,6 +120,7 @@ def _matchers(rule: Rule, spell: Callable[[str], str]) -> dict[str, Any]:
 
     paths = None if rule.paths is None else [path[1:] for path in rule.paths]
     matchers: dict[str, Any] = {"paths": patterns(paths), "plain": not (rule.git or rule.reads)}
+    matchers["prefix"] = literal_prefix(map(spell, rule.paths or ()))
     covered: list[tuple[Sequence[str], Sequence[str] | None]] = []
     if git := rule.git:
         repos, push = patterns(git.repos), patterns(git.push)

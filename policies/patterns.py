@@ -5,11 +5,13 @@ They are compiled here because `glob.match` in OPA's Wasm disagrees with OPA its
 """
 
 import re
+from collections.abc import Iterable
+from os.path import commonprefix
 
 MAX_PATTERN = 1024
 MAX_WILDCARDS = 16
 
-type Compiled = dict[str, str]
+type Compiled = dict[str, object]
 
 _SPECIAL = re.compile(r"[\\.+*?()|\[\]{}^$]")  # to RE2 and to Python alike
 
@@ -25,15 +27,24 @@ def check_pattern(pattern: str) -> str:
 def compile_pattern(pattern: str) -> Compiled:
     """The form that the built-in Rego reads. `pattern` starts with a slash.
 
-    Wasm compiles a regular expression anew for each decision, so the two common shapes avoid one
-    and the rest are guarded by their literal prefix.
+    Wasm compiles a regular expression anew for each decision, at several times the cost of all the
+    rest. So the common shapes avoid one, and others first look for their longest literal part.
     """
     if "*" not in pattern:
         return {"exact": pattern}
     folder = pattern.removesuffix("/**")
     if "*" not in folder:
         return {"exact": folder, "below": folder + "/"}
-    return {"prefix": pattern.partition("*")[0].removesuffix("/"), "regex": _regex(pattern)}
+    literal = max(pattern.split("*"), key=len).strip("/")
+    segments = folder.split("/")
+    if all(segment == "*" or "*" not in segment for segment in segments):
+        return {"holds": literal, "segments": segments, "open": folder != pattern}
+    return {"holds": literal, "regex": _regex(pattern)}
+
+
+def literal_prefix(patterns: Iterable[str]) -> str:
+    """What everything that any of the patterns matches starts with."""
+    return commonprefix([pattern.partition("*")[0].removesuffix("/") for pattern in patterns])
 
 
 def covers(wide: str, narrow: str) -> bool:

@@ -21,8 +21,7 @@ unanimous(verdicts) if {
 # The rules that want a person's approval first, each as its link's place and its own.
 asks := [[place, rule.index] |
 	some place, link in data.links
-	some rule in for_endpoint(link.ask)
-	covers(rule)
+	some rule in covering(link.ask)
 ]
 
 # The kinds of call that a rule would like to see. The gate reads the body, and asks again.
@@ -37,7 +36,7 @@ unread := [rule.calls.kind |
 # What one link says. `matched` has an entry for each reading of the request: the rules that allow
 # that reading, each with the non-public addresses that it grants.
 verdict(link) := {"why": "deny_rule", "rule": index} if {
-	index := [rule.index | some rule in for_endpoint(link.deny); covers(rule)][0]
+	index := covering(link.deny)[0].index
 } else := {"why": "hidden"} if {
 	is_tunnel
 	some rule in for_endpoint(link.ask)
@@ -46,7 +45,7 @@ verdict(link) := {"why": "deny_rule", "rule": index} if {
 	some secret in input.secrets
 	not secret in link.secrets
 } else := {"why": "allowed", "matched": matched} if {
-	matched := by_reading(carrying_credentials(for_endpoint(link.allow)))
+	matched := by_reading(carrying_credentials(near(link.allow, input.paths)))
 	complete(matched)
 } else := {"why": shortfall(by_reading(for_endpoint(link.allow)))}
 
@@ -64,12 +63,24 @@ complete(matched) if {
 
 for_endpoint(rules) := array.concat(
 	[rule | some rule in rules.named[input.host]; one_of(input.port, rule.ports)],
-	[rule |
-		some rule in rules.wildcard
-		endswith(input.host, rule.suffix)
-		one_of(input.port, rule.ports)
-	],
+	by_wildcard(rules),
 )
+
+# The same after a quick first cut, which leaves out only rules whose paths can't match.
+near(rules, paths) := array.concat(close, by_wildcard(rules)) if {
+	[path] := paths
+	close := [rule |
+		some rule in rules.named[input.host]
+		startswith(path, rule.prefix)
+		one_of(input.port, rule.ports)
+	]
+} else := for_endpoint(rules)
+
+by_wildcard(rules) := [rule |
+	some rule in rules.wildcard
+	endswith(input.host, rule.suffix)
+	one_of(input.port, rule.ports)
+]
 
 is_tunnel if input.protocol in {"tcp", "tls"}
 
@@ -130,13 +141,15 @@ allows_git(rule, git) if {
 # --- Deny and ask rules need only one reading or call, and ignore case. What they can't see, in a
 # tunnel or in a body that was not read, they take to be what they are looking for.
 
+covering(rules) := for_endpoint(rules) if {
+	is_tunnel
+} else := [rule | some rule in near(rules, input.folded_paths); covers(rule)]
+
 covers(rule) if {
 	covers_path(rule)
 	covers_content(rule)
 	some method in input.methods
 	one_of(method, rule.methods)
-} else if {
-	is_tunnel
 }
 
 covers_path(rule) if {
@@ -198,6 +211,20 @@ fits(pattern, text) if {
 } else if {
 	text == pattern.exact
 } else if {
-	startswith(text, pattern.prefix)
-	regex.match(pattern.regex, text)
+	contains(text, pattern.holds)
+	fits_wildcards(pattern, text)
 }
+
+fits_wildcards(pattern, text) if {
+	regex.match(pattern.regex, text)
+} else if {
+	parts := split(text, "/")
+	true in {pattern.open, count(parts) == count(pattern.segments)}
+	every place, segment in pattern.segments {
+		fits_segment(segment, parts[place])
+	}
+}
+
+fits_segment(segment, part) if segment == part
+
+fits_segment("*", part) if part != ""

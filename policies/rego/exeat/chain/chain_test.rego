@@ -19,6 +19,7 @@ any_request := {
 	"ports": [443],
 	"methods": null,
 	"paths": null,
+	"prefix": "",
 	"plain": true,
 	"protocols": ["https"],
 	"other_credentials": false,
@@ -95,7 +96,7 @@ test_denying_needs_one_reading if {
 }
 
 test_a_pattern_must_fit_whole if {
-	one_segment := {"paths": [{"prefix": "/repos", "regex": "^/repos/[^/]+$"}]}
+	one_segment := {"paths": [{"holds": "repos", "regex": "^/repos/[^/]+$"}]}
 	why(link([one_segment], []), {}) == "allowed"
 	why(link([one_segment], []), {"paths": ["/repos/a/b"]}) == "no_rule"
 }
