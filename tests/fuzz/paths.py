@@ -9,7 +9,7 @@ from tests.policies.servers import iis, nginx, tomcat
 
 SEEDS = [
     *(b"/repos/acme/app", b"/a/%2e%2E/b", b"/a/..;x=1/b", b"/a%2Fb%5cc", b"//a/./b/", b"/%2561"),
-    *(b"/a.%20\\b", b"/a%3Fb", b"/%c0%ae", b"/a%00", "/É".encode(), b"/\xff"),
+    *(b"/a.%20\\b", b"/a%3Fb", b"/%c0%ae", b"/a%00", b"/%c%61", "/É".encode(), b"/\xff"),
 ]
 
 
