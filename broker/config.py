@@ -2,19 +2,23 @@
 
 import difflib
 from collections.abc import Mapping
-from typing import Any, Literal
+from functools import cache
+from typing import Annotated, Any, Literal
 
-from pydantic import TypeAdapter, field_validator
+from pydantic import Field, TypeAdapter, field_validator
 
 from policies.budgets import Budget, Window
 from policies.errors import ExeatError
 from policies.grants import AllowRule, AllowRules, DenyRules, Grant, SecretNames
-from policies.model import Model, Name, Seconds
+from policies.model import ONE_OR_MANY, Model, Name, Seconds
 from policies.narrowing import excess
 from policies.units import format_duration
 
 DEFAULT_TTL = 8 * 3600
 MAX_GENERATIONS = 15  # one less than a chain may hold, which leaves room for a task
+MAX_CAPABILITIES = 100
+
+Names = Annotated[tuple[Name, ...], Field(max_length=MAX_CAPABILITIES), ONE_OR_MANY]
 
 
 class AgentError(ExeatError):
@@ -31,15 +35,16 @@ class TaskBudget(Budget):
     per: Window = "total"
 
 
-class AgentConfig(Model):
-    parent: Name | None = None
+class GrantConfig(Model):
+    """A grant as a person or an agent writes it."""
+
+    capabilities: Names = ()
+    """These grant nothing until `exeat.capabilities` has turned them into rules."""
     allow: tuple[AllowRule, ...] | Literal["inherit"] = ()
     deny: DenyRules = ()
     ask: DenyRules = ()
     secrets: SecretNames = ()
     budget: Budget | None = None
-    task_budget: TaskBudget | None = None
-    ttl: Seconds | None = None
 
     @field_validator("allow", mode="plain")
     @classmethod
@@ -48,7 +53,24 @@ class AgentConfig(Model):
         word = value[0] if isinstance(value, list) and len(value) == 1 else value
         if isinstance(word, str) and word.strip().lower() == "inherit":
             return "inherit"
-        return TypeAdapter(AllowRules).validate_python(value)
+        return _allow_rules().validate_python(value)
+
+    def grant(self, inherited: tuple[AllowRule, ...]) -> Grant:
+        allow = inherited if self.allow == "inherit" else self.allow
+        return Grant(
+            allow=allow, deny=self.deny, ask=self.ask, secrets=self.secrets, budget=self.budget
+        )
+
+
+class AgentConfig(GrantConfig):
+    parent: Name | None = None
+    task_budget: TaskBudget | None = None
+    ttl: Seconds | None = None
+
+
+@cache
+def _allow_rules() -> TypeAdapter[AllowRules]:
+    return TypeAdapter(AllowRules)
 
 
 def lineage(agents: Mapping[str, AgentConfig], name: str) -> list[str]:
@@ -79,12 +101,8 @@ def delegations(agents: Mapping[str, AgentConfig], name: str) -> list[tuple[str,
     ttl = DEFAULT_TTL
     links = []
     for each in lineage(agents, name):
-        agent = agents[each]
-        allow = allow if agent.allow == "inherit" else agent.allow
-        ttl = agent.ttl or ttl
-        grant = Grant(
-            allow=allow, deny=agent.deny, ask=agent.ask, secrets=agent.secrets, budget=agent.budget
-        )
+        grant = agents[each].grant(inherited=allow)
+        allow, ttl = grant.allow, agents[each].ttl or ttl
         links.append((each, grant, ttl))
     return links
 

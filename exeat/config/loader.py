@@ -8,7 +8,8 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from broker.config import AgentError, check_agents
+from broker.config import AgentConfig, AgentError, check_agents, delegations, lineage
+from exeat.capabilities.catalogue import Catalogue, names
 from exeat.config import document
 from exeat.config.document import MAX_BYTES, Node, Problem
 from exeat.config.model import DEFAULT_FILE, VERSION, Config, ConfigFile, default_project
@@ -38,12 +39,14 @@ def load(path: str | os.PathLike[str] | None = None) -> Config:
     problems += [found for found in _cross_check(root) if found.line not in mistyped]
     if problems:
         raise failure(path, problems)
+    catalogue = Catalogue(file.capabilities, file.registries)
     try:
-        excesses = check_agents(file.agents)
+        agents, notes = _expanded(file.agents, catalogue)
+        notes += check_agents(agents)
     except AgentError as error:
         text = f"{error.reason}; {error.hint}"
         raise failure(path, [problem_at(root, ("agents", error.agent), text)]) from None
-    warnings = [Problem(root.locate(("agents", name))[0], "", text) for name, text in excesses]
+    warnings = [Problem(root.locate(("agents", name))[0], "", text) for name, text in notes]
 
     return Config(
         project=file.project or default_project(folder),
@@ -51,7 +54,8 @@ def load(path: str | os.PathLike[str] | None = None) -> Config:
         named=path.absolute(),
         digest=hashlib.sha256(data).hexdigest(),
         secrets=file.secrets,
-        agents=file.agents,
+        agents=agents,
+        catalogue=catalogue,
         issuers=file.issuers,
         approvals=file.approvals,
         policy=file.policy,
@@ -59,6 +63,23 @@ def load(path: str | os.PathLike[str] | None = None) -> Config:
         limits=file.limits,
         warnings=tuple(describe(path, warning) for warning in warnings),
     )
+
+
+def _expanded(
+    written: dict[str, AgentConfig], catalogue: Catalogue
+) -> tuple[dict[str, AgentConfig], list[tuple[str, str]]]:
+    """A registry that can't be found is only a warning: an auditor's machine need not have npm."""
+    agents, notes = dict(written), []
+    for name in (each for leaf in written for each in lineage(written, leaf)):  # parents first
+        if (agent := agents[name]).capabilities:
+            inherited = delegations(agents, agent.parent)[-1][1].allow if agent.parent else ()
+            missing: list[str] = []
+            try:
+                agents[name] = catalogue.expand(agent, inherited, missing)
+            except ExeatError as error:
+                raise AgentError(name, error.reason, error.hint or "use fewer") from None
+            notes += [(name, text) for text in missing]
+    return agents, notes
 
 
 def _read(path: Path) -> bytes:
@@ -126,9 +147,22 @@ def _cross_check(root: Node) -> Iterator[Problem]:
                 text = f"{owners[variable]} and {secret} set the same variable; change one's env"
                 yield problem_at(root, location, text)
 
+    yield from _unknown_capabilities(root)
     proxy = _mapping(_mapping(root.value, "upstream"), "proxy")
     if isinstance(secret := proxy.get("credentials"), str) and secret not in secrets:
         yield _no_such_secret(root, ("upstream", "proxy", "credentials"), secret)
+
+
+def _unknown_capabilities(root: Node) -> Iterator[Problem]:
+    own = _mapping(root.value, "capabilities")
+    for section in ("agents", "capabilities"):
+        for name in (entries := _mapping(root.value, section)):
+            listed = _mapping(entries, name).get("capabilities")
+            for index, wanted in enumerate(listed if isinstance(listed, list) else [listed]):
+                if isinstance(wanted, str) and wanted not in names(own):
+                    hint = suggest(wanted, names(own), "capabilities")
+                    text = f"there is no capability {wanted!r}; {hint}"
+                    yield problem_at(root, (section, name, "capabilities", index), text)
 
 
 def _no_such_secret(root: Node, location: document.Location, name: str) -> Problem:

@@ -4,7 +4,7 @@ import hashlib
 import ipaddress
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
@@ -12,11 +12,15 @@ from typing import Any, Self
 from pydantic import Field, ValidationError, model_validator
 
 from broker.approvals_config import ApprovalsConfig
-from broker.config import AgentConfig
+from broker.config import AgentConfig, GrantConfig
 from broker.issuers import IssuerConfig
+from exeat.capabilities import catalogue
+from exeat.capabilities.catalogue import Capability, Catalogue
+from exeat.capabilities.registries import RegistriesConfig
 from exeat.spelling import suggest
 from policies.config import PolicyConfig
 from policies.errors import ExeatError
+from policies.grants import Grant
 from policies.hosts import HostPattern, is_address
 from policies.model import Model, Name
 from sidecar.config import Limits, UpstreamConfig
@@ -34,6 +38,8 @@ class ConfigFile(Model):
     project: Name | None = None
     secrets: dict[Name, SecretConfig] = Field(default_factory=dict)
     agents: dict[Name, AgentConfig] = Field(default_factory=dict)
+    capabilities: dict[Name, Capability] = Field(default_factory=dict)
+    registries: RegistriesConfig = Field(default_factory=RegistriesConfig)
     issuers: dict[Name, IssuerConfig] = Field(default_factory=dict)
     approvals: ApprovalsConfig = Field(default_factory=ApprovalsConfig)
     policy: PolicyConfig = Field(default_factory=PolicyConfig)
@@ -59,6 +65,8 @@ class Config:
     """SHA-256, in hex, of the very bytes that were parsed."""
     secrets: dict[str, SecretConfig] = field(default_factory=dict)
     agents: dict[str, AgentConfig] = field(default_factory=dict)
+    """With their capabilities turned into rules."""
+    catalogue: Catalogue = field(default_factory=Catalogue, compare=False)
     issuers: dict[str, IssuerConfig] = field(default_factory=dict)
     approvals: ApprovalsConfig = field(default_factory=ApprovalsConfig)
     policy: PolicyConfig = field(default_factory=PolicyConfig)
@@ -67,14 +75,35 @@ class Config:
     warnings: tuple[str, ...] = ()
 
     @classmethod
-    def ad_hoc(cls, hosts: Iterable[str]) -> Self:
-        """One agent that may reach `hosts`, in the working folder's project."""
-        rules = [_ad_hoc_rule(host) for text in hosts for host in _listed(text)]
+    def ad_hoc(cls, allowed: Iterable[str]) -> Self:
+        """One agent with these hosts and capabilities, in the working folder's project."""
+        words = [word.strip() for text in allowed for word in _listed(text)]
+        named = [word for word in words if "." not in word and word in catalogue.names()]
+        rules = [_ad_hoc_rule(word) for word in words if word not in named]
         try:
-            agent = AgentConfig.model_validate({"allow": rules})
+            agent = AgentConfig.model_validate({"allow": rules, "capabilities": named})
         except ValidationError as error:
             raise ExeatError(f"--allow: {error.errors()[0]['msg']}") from None
-        return cls(default_project(Path.cwd()), agents={AD_HOC_AGENT: agent})
+        known = Catalogue()
+        agents = {AD_HOC_AGENT: known.expand(agent, inherited=())}
+        return cls(default_project(Path.cwd()), agents=agents, catalogue=known)
+
+    def grant_from(self, data: Mapping[str, Any], parent: Grant | None = None) -> Grant:
+        """The grant that `data` describes, in an agent's keys. It may claim more than `parent`."""
+        from exeat.config.problems import in_words  # which describes the models here
+
+        try:
+            written = GrantConfig.model_validate(data)
+        except ValidationError as error:
+            raise ExeatError(in_words(error, GrantConfig)) from None
+        if written.allow == "inherit" and parent is None:
+            raise ExeatError("allow: inherit needs a parent", "list the rules")
+        inherited = parent.allow if parent else ()
+        return self.catalogue.expand(written, inherited).grant(inherited)
+
+    def client_settings(self, grants: Iterable[Grant]) -> dict[str, str]:
+        """The variables that point package managers at the registries that a chain may reach."""
+        return self.catalogue.client_settings(list(grants))
 
     def choose_agent(self, name: str | None) -> str:
         """The agent that `--agent` names. It may be left out when there is only one."""

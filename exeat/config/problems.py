@@ -14,6 +14,7 @@ from exeat.spelling import suggest
 from policies.errors import ExeatError
 
 MAX_SHOWN = 30
+MAX_IN_WORDS = 3
 EMPTY = "this is empty; fill it in or remove it"
 
 _MAPPING = "this must be keys and values; check the indentation, and the space after each colon"
@@ -52,8 +53,20 @@ def failure(path: Path, problems: Iterable[Problem]) -> ExeatError:
 
 def describe(path: Path, problem: Problem) -> str:
     text = f"{problem.key}: {problem.text}" if problem.key else problem.text
-    masked = _RUN.sub(lambda run: "<hidden>" if _RANDOM.search(run[0]) else run[0], text[:1000])
-    return f"{path}:{problem.line}: {masked}"
+    return f"{path}:{problem.line}: {_masked(text)}"
+
+
+def in_words(error: ValidationError, top: type[BaseModel]) -> str:
+    """For data that came from no file, and so has no lines."""
+    details = error.errors(include_url=False)[:MAX_IN_WORDS]
+    texts = (
+        f"{key_path(each['loc']) or 'the top level'}: {_wording(each, top)}" for each in details
+    )
+    return "; ".join("".join(filter(str.isprintable, _masked(text))) for text in texts)
+
+
+def _masked(text: str) -> str:
+    return _RUN.sub(lambda run: "<hidden>" if _RANDOM.search(run[0]) else run[0], text[:1000])
 
 
 def problem_at(root: Node, location: Location, text: str) -> Problem:
@@ -72,10 +85,10 @@ def from_validation(error: ValidationError, root: Node) -> Iterator[Problem]:
         yield problem_at(root, location, _wording(detail))
 
 
-def _wording(detail: ErrorDetails) -> str:
+def _wording(detail: ErrorDetails, top: type[BaseModel] = ConfigFile) -> str:
     kind, location = detail["type"], detail["loc"]
     if kind == "extra_forbidden":
-        return _unknown_key(detail)
+        return _unknown_key(detail, top)
     if kind == "missing":
         if location == ("version",):
             return f"the file must state its format; add version: {VERSION} at the top"
@@ -88,13 +101,13 @@ def _wording(detail: ErrorDetails) -> str:
     return wording
 
 
-def _unknown_key(detail: ErrorDetails) -> str:
+def _unknown_key(detail: ErrorDetails, top: type[BaseModel] = ConfigFile) -> str:
     *parents, key = map(str, detail["loc"])
     if detail["input"] is None and ":" in key:
         return "a key's colon needs a space after it"
     if detail["input"] is None and not key[:1].isalpha():
         return "inside { }, a comma ends a value; put a list in [ ], and no comma in a number"
-    models = _models_along(parents)
+    models = _models_along(parents, top)
     hint = suggest(key, models[-1].model_fields, "keys here")
     if not hint.endswith("?"):
         if any(key in model.model_fields for model in models):
@@ -105,8 +118,8 @@ def _unknown_key(detail: ErrorDetails) -> str:
     return f"unknown key; {hint}"
 
 
-def _models_along(location: list[str]) -> list[type[BaseModel]]:
-    models: list[type[BaseModel]] = [ConfigFile]
+def _models_along(location: list[str], top: type[BaseModel]) -> list[type[BaseModel]]:
+    models = [top]
     steps = iter(location)
     for step in steps:
         field = models[-1].model_fields.get(step)

@@ -1,0 +1,1 @@
+"""Capabilities: named sets of rules, such as `github-read` and `pypi`."""
