@@ -116,7 +116,8 @@ class Sidecar:
     async def _until_idle(self, seconds: float) -> None:
         deadline = asyncio.get_running_loop().time() + seconds
         while asyncio.get_running_loop().time() < deadline and any(
-            caller.exchanges or any(stream.get_write_buffer_size() for stream in doorway.streams)
+            caller.exchanges
+            or any(stream.owing or stream.get_write_buffer_size() for stream in doorway.streams)
             for caller, (doorway, _) in self._callers.items()
         ):
             await asyncio.sleep(0.02)

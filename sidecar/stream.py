@@ -29,6 +29,7 @@ class Stream(asyncio.Protocol):
         self.unread = bytearray()
         self.tls: ssl.SSLObject | None = None
         self.closed = False
+        self.owing = False  # the protocol above holds bytes that it has yet to write
         self._transport: Any = None
         self._protocol: asyncio.Protocol | None = None
         self._on_open = on_open

@@ -83,7 +83,7 @@ class Multiplexer[C: Channel](asyncio.Protocol, ABC):
                 self.replenish(channel)
         for channel in list(self._backed_up):
             self._regulate(channel)
-        if self._out:
+        if self._out or self.stream.owing:
             self._flush_soon()
         if self._blocked_at is not None:
             self.stream.pause(self._frames.received - self._blocked_at > MAX_UNANSWERED)
@@ -141,6 +141,7 @@ class Multiplexer[C: Channel](asyncio.Protocol, ABC):
     def flush(self) -> None:
         self._flush_due = False
         data, self._out = b"".join([*self._out, self._frames.data_to_send()]), []
+        self.stream.owing = bool(self._frames.stream_buffers) and not self.closed
         if data and not self.closed:
             self.stream.write(data)
 
@@ -152,12 +153,13 @@ class Multiplexer[C: Channel](asyncio.Protocol, ABC):
             self.flush()
         channels, self.channels, self.closed = list(self.channels.values()), {}, True
         self._backed_up.clear()
+        self.stream.owing = False
         return channels
 
     def _flush_soon(self) -> None:
         """One write carries all that the streams had to send in this turn of the loop."""
         if not self._flush_due:
-            self._flush_due = True
+            self._flush_due = self.stream.owing = True
             asyncio.get_running_loop().call_soon(self.flush)
 
     def _regulate(self, channel: C) -> None:

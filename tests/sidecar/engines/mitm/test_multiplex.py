@@ -8,6 +8,7 @@ from h2.settings import SettingCodes
 
 from sidecar.engines.mitm.http2 import CLIENT_WINDOW, UPSTREAM_WINDOW
 from tests.support.programs import wait_until
+from tests.support.serve import Project
 from tests.support.upstream import reply
 
 BULK = random.Random(1).randbytes(4 * UPSTREAM_WINDOW) + b"\n"
@@ -139,6 +140,22 @@ def test_a_window_may_shrink_below_nothing(bed, sidecar):
     client.flush()
 
     assert client.wait_for_end(stream).body == b"first\nsecond\n"
+
+
+@pytest.mark.slow
+def test_draining_waits_for_a_reply_that_waits_for_window(bed, sidecar, tmp_path):
+    with Project(tmp_path, bed.config(), {"REAL": bed.token}).serve("lead", "--drain", "20") as own:
+        client = type(sidecar)(bed, own).http2(bed.h1, {WINDOW: 0})
+        stream = client.open(bed.h1.fields())
+        client.wait(lambda: stream.fields)
+
+        own.process.terminate()
+        own.wait_for(lambda: "draining" in own.log, "the drain")
+        client.sync()
+        client.h2.increment_flow_control_window(100, stream.number)
+        client.flush()
+
+        assert client.wait_for_end(stream).body == b"ok"
 
 
 @pytest.mark.slow
