@@ -18,15 +18,17 @@ _STATUSES = {
 _UNESCAPED = bytes(range(0x20, 0x7F)).translate(None, b'%"\\')
 
 
-def is_grpc(request: Headers) -> bool:
+def _is_grpc(request: Headers) -> bool:
     return any(
         name == b"content-type" and value.partition(b"+")[0] == b"application/grpc"
         for name, value in request
     )
 
 
-def grpc_refusal(request: Headers, head: ReplyHead, body: bytes) -> ReplyHead:
-    """A "trailers-only" reply, from what `refusal_reply` made."""
+def grpc_refusal(request: Headers, head: ReplyHead, body: bytes) -> ReplyHead | None:
+    """A "trailers-only" reply, from what `refusal_reply` made. None unless both sides fit."""
+    if not (_is_grpc(request) and body.startswith(b'{"code":')):
+        return None
     told = orjson.loads(body)
     hint = f" ({told['hint']})" if told["hint"] else ""
     message = f"exeat: {told['code']}: {told['reason']}{hint}".encode()[:MAX_MESSAGE]

@@ -6,6 +6,7 @@ from typing import ClassVar
 from h11._receivebuffer import ReceiveBuffer
 from mitmproxy.http import Message
 from mitmproxy.net.http.http1 import read_response_head
+from mitmproxy.net.http.http1.read import _read_headers
 from mitmproxy.proxy import events
 from mitmproxy.proxy.layer import CommandGenerator
 from mitmproxy.proxy.layers.http import _events as http
@@ -36,18 +37,21 @@ class _StrictBuffer(ReceiveBuffer):
     def __init__(self, limit: int, grammar: re.Pattern[bytes]) -> None:
         super().__init__()
         self.start_line = b""
-        self.in_body = False
+        self.in_body = self.keeps_trailers = False
+        self.trailers: list[bytearray] = []
         self.peeked: list[bytearray] | None = None  # to be handed out again
         self._limit = limit
         self._grammar = grammar
 
     def maybe_extract_lines(self) -> list[bytearray] | None:
-        if self.peeked:
-            lines, self.peeked = self.peeked, None
-            return lines
+        if peeked := self.peeked:
+            self.peeked = None
+            return peeked
         if not self.in_body:
             self._check_start()
         lines = self._block()
+        if lines and self.in_body and self.keeps_trailers:
+            self.trailers, lines = lines, []  # the layer raises at any that it sees
         self.in_body |= bool(lines)
         return lines
 
@@ -123,7 +127,7 @@ class _OneAtATime(Http1Connection):
             if isinstance(each, http.RequestData | http.ResponseData):
                 body.append(each.data)
             elif isinstance(each, http.RequestEndOfMessage | http.ResponseEndOfMessage):
-                end = ()
+                end = self._take_trailers()
             elif isinstance(each, http.RequestHeaders | http.ResponseHeaders):
                 heads.append(each)
             else:
@@ -140,6 +144,15 @@ class _OneAtATime(Http1Connection):
         """What came behind a WebSocket's handshake."""
         return bytes(self.buf.maybe_extract_at_most(len(self.buf)) or b"")
 
+    def _take_trailers(self) -> End:
+        lines, self.buf.trailers = self.buf.trailers, []
+        try:
+            trailers = _read_headers(map(bytes, lines)).fields if lines else ()
+        except ValueError:
+            raise Unfit("can't be parsed") from None
+        check_fields(trailers)
+        return trailers
+
 
 class ServerLayer(_OneAtATime, Http1Server):
     GRAMMAR = REQUEST_LINE
@@ -152,9 +165,10 @@ class ServerLayer(_OneAtATime, Http1Server):
 class ClientLayer(_OneAtATime, Http1Client):
     GRAMMAR = STATUS_LINE
 
-    def __init__(self, max_head: int) -> None:
+    def __init__(self, max_head: int, trailers: bool) -> None:
         super().__init__(new_context())
         self.prepare(max_head)
+        self.buf.keeps_trailers = trailers
 
     def restart(self) -> None:
         super().restart()

@@ -52,6 +52,8 @@ class Http1ClientConnection(asyncio.Protocol):
         self._ended = True
         if self._replying or not (self._read_whole if self._exchange else self._layer.buf):
             self._close()
+        else:
+            self._advance()
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._abandon()

@@ -24,14 +24,21 @@ def closed_early() -> Refusal:
 
 class Http1Upstream(asyncio.Protocol):
     def __init__(
-        self, pool: "Pool[Http1Upstream]", route: Route, stream: Stream, address: str
+        self,
+        pool: "Pool[Http1Upstream]",
+        route: Route,
+        stream: Stream,
+        address: str,
+        *,
+        trailers: bool,
     ) -> None:
+        """`trailers`: whether the client's end can pass a reply's on. If not, they are refused."""
         self.stream = stream
         self.address = address
         self.pause = stream.pause
         self._pool = pool
         self._route = route
-        self._layer = ClientLayer(MAX_REPLY_HEAD)
+        self._layer = ClientLayer(MAX_REPLY_HEAD, trailers)
         self._exchange: Exchange | None = None
         self._requests = 0
         self._chunked = self._sent = self._heard = self._upgraded = False
@@ -88,7 +95,7 @@ class Http1Upstream(asyncio.Protocol):
             whole = False
         if not whole:
             raise closed_early()
-        self._finish(None, b"", reusable=False)
+        self._finish(None, b"", (), reusable=False)
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.fail(closed_early())
@@ -126,16 +133,17 @@ class Http1Upstream(asyncio.Protocol):
         if end is not None:
             response = self._layer.response
             assert response
-            self._finish(final, data, self._sent and persistent(response) and not self._layer.buf)
+            reusable = self._sent and persistent(response) and not self._layer.buf
+            self._finish(final, data, end, reusable)
         elif self._exchange and (final or data):
             self._exchange.reply(final, data, None)
 
     # Endings.
 
-    def _finish(self, head: ReplyHead | None, data: bytes, reusable: bool) -> None:
+    def _finish(self, head: ReplyHead | None, data: bytes, end: End, reusable: bool) -> None:
         exchange, self._exchange = self._exchange, None
         if exchange:
-            exchange.reply(head, data, ())
+            exchange.reply(head, data, end)
         if self._requests == 1:
             self._pool.remember_session(self._route, self.stream)
         if reusable and not self.stream.is_closing():

@@ -4,6 +4,7 @@ As they come, they grant 2 GiB of window to each stream, drop every stream at a 
 bad head, and swallow 1xx replies.
 """
 
+import logging
 from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
@@ -36,6 +37,9 @@ CLIENT_WINDOW = 256 * 1024  # what one stream may have on its way when it is pau
 UPSTREAM_WINDOW = 1024 * 1024  # more, since the upstream is further off
 
 _CONNECTION_CREDIT = 2**30
+
+# At DEBUG it logs every header block, and a program that embeds the sidecar may log at that level.
+logging.getLogger("hpack").setLevel(logging.INFO)
 
 
 @dataclass(slots=True)

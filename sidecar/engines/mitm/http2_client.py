@@ -6,7 +6,7 @@ from mitmproxy.proxy.layers.http import _events as http
 from policies.errors import Refusal
 from sidecar.caller import Entry
 from sidecar.engines.mitm.checks import TooLarge, Unfit, check_http2_fields, http2_request
-from sidecar.engines.mitm.grpc import grpc_refusal, is_grpc
+from sidecar.engines.mitm.grpc import grpc_refusal
 from sidecar.engines.mitm.http2 import Part, ServerLayer
 from sidecar.engines.mitm.http2_upstream import UpstreamChannel
 from sidecar.engines.mitm.layers import guarded, new_response
@@ -15,7 +15,8 @@ from sidecar.gate.ends import Route, Upstream, Upstreams
 from sidecar.gate.exchange import Exchange
 from sidecar.gate.messages import End, Headers, ReplyHead, RequestHead, refusal_reply
 from sidecar.gate.parse import headers_too_large
-from sidecar.gate.phases import Gate, as_refusal, too_many
+from sidecar.gate.phases import Gate, too_many
+from sidecar.gate.records import as_refusal
 from sidecar.stream import Stream
 
 MAX_RESETS = 1000  # at once, on one connection
@@ -125,9 +126,9 @@ class ClientChannel(Channel):
             unsent = self._connection.unsent(self)
             self._seconds = self._seconds + 1 if unsent == self._last_unsent else 0
             self._last_unsent = unsent
-            if unsent and self._seconds > self._connection.gate.limits.idle_timeout:
+            if self.blocked and self._seconds > self._connection.gate.limits.idle_timeout:
                 self._close(ErrorCodes.CANCEL)
-            elif not unsent and self._seconds > DISCARD_SECONDS:
+            elif not self.blocked and self._seconds > DISCARD_SECONDS:
                 self._close(ErrorCodes.NO_ERROR)  # RFC 9113 section 8.1
 
     def abandon(self, refusal: Refusal | None = None) -> None:
@@ -171,6 +172,7 @@ class ClientChannel(Channel):
         return self._upstream
 
     async def connect(self, route: Route) -> Upstream:
+        self._upstream = None
         self._upstream = await self._connection.upstreams.connect(route)
         return self._upstream
 
@@ -188,8 +190,8 @@ class ClientChannel(Channel):
         if isinstance(self._upstream, UpstreamChannel) and self._upstream.declined:
             # RFC 9113 section 8.7: the client has the body, and now knows to send it again.
             self._close(ErrorCodes.REFUSED_STREAM)
-        elif is_grpc(self._block):
-            self._write(grpc_refusal(self._block, head, body), b"", ())
+        elif in_grpc := grpc_refusal(self._block, head, body):
+            self._write(in_grpc, b"", ())
         else:
             self._write(head, b"" if (b":method", b"HEAD") in self._block else body, ())
         self._connection.flush()  # at shutdown, there is no next turn of the loop

@@ -14,7 +14,7 @@ from mitmproxy.proxy.layers.http._base import HttpEvent, ReceiveHttp
 
 from policies.errors import Refusal
 from sidecar.engines.mitm.checks import Unfit
-from sidecar.gate.phases import as_refusal
+from sidecar.gate.records import as_refusal
 
 type Fields = Sequence[tuple[bytes, bytes]]
 

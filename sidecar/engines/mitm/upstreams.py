@@ -1,16 +1,14 @@
 """One caller's upstream connections, for its HTTP/1 clients and for its HTTP/2 clients."""
 
 import asyncio
+from collections.abc import Hashable
 
 from policies.errors import Code, Refusal
-from policies.hosts import Endpoint
 from sidecar.engines.mitm.http1_upstream import Http1Upstream
 from sidecar.engines.mitm.http2_upstream import Http2Upstream, UpstreamChannel
 from sidecar.engines.pool import IDLE_SECONDS, MAX_IDLE, Pool
 from sidecar.gate.ends import Route, Upstream
 from sidecar.gate.phases import Gate
-
-type _Key = tuple[Endpoint, bool]
 
 
 class Http1Upstreams:
@@ -23,7 +21,7 @@ class Http1Upstreams:
 
     async def connect(self, route: Route) -> Upstream:
         pool = self._pool
-        return Http1Upstream(pool, route, *await pool.dial(route, ["http/1.1"]))
+        return Http1Upstream(pool, route, *await pool.dial(route, ["http/1.1"]), trailers=False)
 
     def tick(self) -> None:
         self._pool.tick()
@@ -38,20 +36,20 @@ class Http2Upstreams(Http1Upstreams):
 
     def __init__(self, gate: Gate) -> None:
         super().__init__(gate)
-        self._shared: dict[_Key, list[Http2Upstream]] = {}
-        self._dialling: dict[_Key, asyncio.Future[bool]] = {}  # whether it gave one to share
+        self._shared: dict[Hashable, list[Http2Upstream]] = {}
+        self._dialling: dict[Hashable, asyncio.Future[bool]] = {}  # whether it gave one to share
 
     def reuse(self, route: Route, repeatable: bool) -> Upstream | None:
         return self._share(route) or super().reuse(route, repeatable)
 
     async def connect(self, route: Route) -> Upstream:
         """Requests that come together wait for one connection, and do not each dial their own."""
-        key = (route.endpoint, route.tls)
+        key = route.key
         while not (channel := self._share(route)):
             if key not in self._dialling:
-                return await self._dial_for_all(key, route)
+                return await self._dial_for_all(route)
             if not await asyncio.shield(self._dialling[key]):
-                return await self._dial(key, route)
+                return await self._dial(route)
         return channel
 
     def tick(self) -> None:
@@ -76,26 +74,26 @@ class Http2Upstreams(Http1Upstreams):
                 connection.retire()
 
     def _share(self, route: Route) -> UpstreamChannel | None:
-        for connection in self._shared.get((route.endpoint, route.tls), ()):
+        for connection in self._shared.get(route.key, ()):
             if connection.address in route.addresses and (channel := connection.promise()):
                 return channel
         return None
 
-    async def _dial_for_all(self, key: _Key, route: Route) -> Upstream:
-        outcome = self._dialling[key] = asyncio.get_running_loop().create_future()
+    async def _dial_for_all(self, route: Route) -> Upstream:
+        outcome = self._dialling[route.key] = asyncio.get_running_loop().create_future()
         upstream = None
         try:
-            upstream = await self._dial(key, route)
+            upstream = await self._dial(route)
             return upstream
         finally:
-            del self._dialling[key]
+            del self._dialling[route.key]
             outcome.set_result(isinstance(upstream, UpstreamChannel))
 
-    async def _dial(self, key: _Key, route: Route) -> Upstream:
+    async def _dial(self, route: Route) -> Upstream:
         pool = self._pool
         stream, address = await pool.dial(route, ["h2", "http/1.1"])
         if route.tls and not (stream.tls and stream.tls.selected_alpn_protocol() == "h2"):
-            return Http1Upstream(pool, route, stream, address)
+            return Http1Upstream(pool, route, stream, address, trailers=True)
         connection = Http2Upstream(stream, address, route.tls)
         try:
             channel = await self._first_channel(connection)
@@ -104,7 +102,7 @@ class Http2Upstreams(Http1Upstreams):
             raise
         pool.remember_session(route, stream)
         if pool is self._pool:
-            self._shared.setdefault(key, []).append(connection)
+            self._shared.setdefault(route.key, []).append(connection)
         else:
             connection.retire()  # it was verified under the configuration before a reload
         return channel

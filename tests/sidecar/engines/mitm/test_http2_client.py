@@ -9,7 +9,7 @@ from hyperframe.frame import ContinuationFrame, HeadersFrame
 from sidecar.engines.mitm.http2 import MAX_STREAMS
 from sidecar.engines.mitm.http2_client import MAX_RESETS
 from tests.support.programs import wait_until
-from tests.support.upstream import chunked_head, reply
+from tests.support.upstream import chunked_head, chunked_reply, reply
 from tests.support.wire import chunk
 
 
@@ -79,6 +79,16 @@ def test_a_request_is_rewritten_for_an_http1_upstream(bed, sidecar):
         ("Transfer-Encoding", "chunked"),
     ]
     assert (request.body, request.trailers) == (b"no length was declared", [("x-sum", "7")])
+
+
+def test_an_http1_upstreams_trailers_arrive_scrubbed(bed, sidecar):
+    bed.h1.answer = chunked_reply([b"body"], trailers={"X-Sum": "7", "X-Seen": bed.token})
+    client = sidecar.http2(bed.h1)
+
+    stream = client.wait_for_end(client.open(bed.h1.fields("/", sidecar.bearer)))
+
+    assert (stream.body, stream.trailers[0]) == (b"body", ("x-sum", "7"))
+    assert bed.token not in repr(stream)
 
 
 def test_a_trailer_cannot_carry_a_second_request_to_an_http1_upstream(bed, sidecar):

@@ -1,11 +1,14 @@
 """Sharing a connection to an HTTP/2 upstream, and what that upstream may do to it."""
 
 import json
+import logging
 
 import pytest
 from h2.errors import ErrorCodes
 from h2.settings import SettingCodes
 from hpack import NeverIndexedHeaderTuple
+
+from sidecar.engines.mitm.http2 import ClientLayer
 
 
 @pytest.fixture
@@ -40,6 +43,14 @@ def test_a_secret_is_swapped_in_unindexed_and_scrubbed_from_all_that_returns(bed
     assert client.wait_for_end(stream).ended
     assert stream.interim and stream.trailers and len(stream.body) == len(bed.token)
     assert bed.token not in repr(stream)
+
+
+def test_no_header_is_logged_when_a_program_logs_everything(caplog):
+    caplog.set_level(logging.DEBUG)
+
+    ClientLayer(1024).h2_conn.send_headers(1, [(b":method", b"GET"), (b"x-key", b"a-real-key")])
+
+    assert "a-real-key" not in caplog.text
 
 
 def test_http2_without_tls_goes_on_as_http2(bed, sidecar):
