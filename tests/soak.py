@@ -4,6 +4,7 @@ python -m tests.soak ROUNDS [SEED]
 """
 
 import fcntl
+import os
 import random
 import signal
 import subprocess
@@ -80,7 +81,7 @@ class Soak(ExitStack):
                 if self.rounds == 1:  # or the probe could be blind
                     assert self._probe(network) == ["lo", "closed", "open"]
                 kill(run)
-                wait_until(lambda: not any(map(is_running, pids)), "the sandbox to die")
+                await_death(pids)
                 assert self._probe(network) == ["lo", "closed", "closed"]
             self._check(run.log)
 
@@ -151,6 +152,15 @@ def descendants(pid):
         with suppress(FileNotFoundError):  # a thread that has just ended
             children += map(int, listing.read_text().split())
     return [each for child in children for each in (child, *descendants(child))]
+
+
+def await_death(pids):
+    try:
+        wait_until(lambda: not any(map(is_running, pids)), "the sandbox to die", seconds=10)
+    finally:
+        for pid in filter(is_running, pids):
+            with suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
 
 
 def is_running(pid):
