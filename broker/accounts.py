@@ -1,32 +1,56 @@
-"""The ledger as `exeat budget` shows it."""
+"""The ledger as people and agents are shown it, and top-ups."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import closing
 from dataclasses import dataclass
+from functools import cache, partial
 from pathlib import Path
+from typing import Any
 
+from broker.acts import checked_reason, record_act
 from broker.config import AgentConfig, lineage
-from broker.database import explained
-from broker.ledger import METER, Cap, Ledger, hour_of, periods, resets_at
+from broker.database import explained, transaction
+from broker.home import private_folder
+from broker.interface import Balance
+from broker.leases import UNCAPPED, Cap, Payer, hour_of, periods, resets_at
+from broker.ledger import Ledger, is_near
 from broker.minting import LOCAL_ISSUER
 from broker.writers import is_alive
+from policies.budgets import METERS, Budget
+from policies.errors import ExeatError
 
-type _Caps = dict[tuple[str, str], dict[str, Cap]]  # by issuer and project, then by path
+type _Budgets = dict[tuple[str, str, str], Budget | None]  # by issuer, project and path
+type _Reading = tuple[Balance, int]  # and how much is reserved
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Account:
     agent: str
     project: str
     bytes_used: int  # by the agent and all below it, in this window
-    bytes_limit: int | None
+    bytes_limit: int | None  # with top-ups
     bytes_reserved: int  # in blocks that running processes hold
     bytes_left: int | None  # the limit less what is used; an ancestor may have less
     per: str
     window: str  # 2026-03-01T14, 2026-03-01, 2026-03 or total
     resets: str | None
     issuer: str
+    bytes_sent_used: int
+    bytes_sent_limit: int | None
+    bytes_sent_reserved: int
+    bytes_sent_left: int | None
+    requests_used: int
+    requests_limit: int | None
+    requests_reserved: int
+    requests_left: int | None
+    rate: str | None
+    bandwidth: str | None
+    warnings: tuple[str, ...]  # the meters that are near their limits, or at them
+
+    def balance(self, meter: str) -> Balance:
+        used, limit, left = (getattr(self, f"{meter}_{part}") for part in ("used", "limit", "left"))
+        return Balance(self.agent, meter, used, limit, left, self.per, self.resets)
 
 
 def list_accounts(
@@ -41,58 +65,96 @@ def list_accounts(
     list those that have not run yet.
     """
     now = time.time() if now is None else now
-    configured = _configured(agents) if project and agents else {}
+    configured: _Budgets = {}
+    if project and agents:
+        for name, agent in agents.items():
+            configured[LOCAL_ISSUER, project, "/".join(lineage(agents, name))] = agent.budget
     with explained(f"read the ledger in {home}"):
         if not (home / "ledger.db").exists():
-            unused = sorted(configured.values(), key=_tree_order)
-            return [_account(LOCAL_ISSUER, project or "", cap, 0, 0, now) for cap in unused]
+            return _accounts(configured, lambda cap: (_balance(cap, 0, cap.limit, now), 0), now)
         with closing(Ledger(home)) as ledger:
             ledger.db.execute("BEGIN")  # one snapshot
-            caps: _Caps = {}
-            for issuer, owner, *cap in ledger.db.execute(
-                "SELECT issuer, project, path, cap, per FROM accounts WHERE meter = ?", (METER,)
-            ):
-                if project in (None, owner):
-                    caps.setdefault((issuer, owner), {})[cap[0]] = Cap(*cap)
-            if project:
-                caps.setdefault((LOCAL_ISSUER, project), {}).update(configured)
-            return _balances(home, ledger, caps, now)
+            seen = {
+                (issuer, owner, path): Budget.model_validate_json(budget) if budget else None
+                for issuer, owner, path, budget in ledger.db.execute(
+                    "SELECT issuer, project, path, budget FROM accounts"
+                )
+                if project in (None, owner)
+            }
+            return _accounts(seen | configured, _reader(ledger, now), now)
 
 
-def _configured(agents: Mapping[str, AgentConfig]) -> dict[str, Cap]:
-    caps = (Cap.of("/".join(lineage(agents, name)), agents[name].budget) for name in agents)
-    return {cap.path: cap for cap in caps}
+def balances_of(ledger: Ledger, payer: Payer, now: float) -> list[Balance]:
+    ledger.db.execute("BEGIN")
+    with ledger.db:
+        return [balance for balance, _ in map(_reader(ledger, now), payer.caps)]
 
 
-def _balances(home: Path, ledger: Ledger, caps: _Caps, now: float) -> list[Account]:
-    hour, accounts = hour_of(now), []
-    for (issuer, project), by_path in sorted(caps.items()):
-        blocks = ledger.open_blocks(issuer, project)
+def top_up(
+    home: Path, account: Account, amounts: Mapping[str, int], *, by: str, reason: str = ""
+) -> None:
+    """Raise caps of `account`, by meter, for the window in which it was listed."""
+    for meter, amount in amounts.items():
+        if (limit := account.balance(meter).limit) is None:
+            hint = "top up the account that a refusal names; `exeat budget` shows each one's caps"
+            raise ExeatError(f"{account.agent} has no cap on {meter} to raise", hint)
+        if not 0 < amount <= UNCAPPED - limit:
+            size = "too large" if amount > 0 else "nothing"
+            raise ExeatError(f"a top-up of {amount:,} to {meter} is {size}")
+    record = {"issuer": account.issuer, "project": account.project, "agent": account.agent}
+    details = {"window": account.window, "amounts": amounts, "reason": checked_reason(reason)}
+    with (
+        explained(f"top up {account.agent} in {home}"),
+        closing(Ledger(private_folder(home))) as ledger,
+    ):
+        record_act(home, "budget_grant", record | details | {"by": by})  # first: none unrecorded
+        with transaction(ledger.db):
+            for meter, amount in amounts.items():
+                key = account.issuer, account.project, account.agent, meter
+                ledger.top_up(key, account.window, amount)
+
+
+def _reader(ledger: Ledger, now: float) -> Callable[[Cap], _Reading]:
+    hour, alive = hour_of(now), cache(partial(is_alive, ledger.home))
+
+    def read(cap: Cap) -> _Reading:
+        used, limit = ledger.usage(cap, hour)
+        held = ledger.held(cap, hour)
         # A dead writer's blocks are as good as forfeited, though no sidecar has yet said so.
-        lost = [lease for lease in blocks if not is_alive(home, lease.writer)]
-        for cap in sorted(by_path.values(), key=_tree_order):
-            forfeited = sum(lease.held_from(cap, hour) for lease in lost)
-            reserved = sum(lease.held_from(cap, hour) for lease in blocks) - forfeited
-            used = ledger.used(issuer, project, cap, hour) + forfeited
-            accounts.append(_account(issuer, project, cap, used, reserved, now))
-    return accounts
+        lost = sum(amount for writer, amount in held.items() if not alive(writer))
+        return _balance(cap, used + lost, limit, now), sum(held.values()) - lost
+
+    return read
 
 
-def _account(issuer: str, project: str, cap: Cap, used: int, reserved: int, now: float) -> Account:
+def _balance(cap: Cap, used: int, limit: int | None, now: float) -> Balance:
+    left = None if limit is None else max(0, limit - used)
     resets = resets_at(cap.per, now)
-    return Account(
-        agent=cap.path,
-        project=project,
-        bytes_used=used,
-        bytes_limit=cap.limit,
-        bytes_reserved=reserved,
-        bytes_left=None if cap.limit is None else max(0, cap.limit - used),
-        per=cap.per,
-        window=periods(hour_of(now))[cap.per],
-        resets=f"{resets:%Y-%m-%dT%H:%M:%SZ}" if resets else None,
-        issuer=issuer,
-    )
+    when = f"{resets:%Y-%m-%dT%H:%M:%SZ}" if resets else None
+    return Balance(cap.path, cap.meter, used, limit, left, cap.per, when)
 
 
-def _tree_order(cap: Cap) -> list[str]:
-    return cap.path.split("/")
+def _accounts(budgets: _Budgets, read: Callable[[Cap], _Reading], now: float) -> list[Account]:
+    accounts = []
+    for key in sorted(budgets, key=lambda key: (*key[:2], key[2].split("/"))):
+        (issuer, project, path), budget = key, budgets[key]
+        columns: dict[str, Any] = {"warnings": ()}
+        for meter in METERS:
+            balance, columns[f"{meter}_reserved"] = read(Cap.of(*key, meter, budget))
+            for part in ("used", "limit", "left"):
+                columns[f"{meter}_{part}"] = getattr(balance, part)
+            if balance.limit is not None and is_near(balance.used, balance.limit):
+                columns["warnings"] += (meter,)
+        account = Account(
+            agent=path,
+            project=project,
+            issuer=issuer,
+            per=balance.per,
+            window=periods(hour_of(now))[balance.per],
+            resets=balance.resets,
+            rate=budget.rate if budget else None,
+            bandwidth=budget.bandwidth if budget else None,
+            **columns,
+        )
+        accounts.append(account)
+    return accounts

@@ -1,160 +1,205 @@
-"""One process's block of a chain's budget: spent from memory, and renewed off the event loop."""
+"""One process's blocks of a chain's budget: spent from memory, and renewed off the event loop."""
 
 import asyncio
+import math
 import secrets
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 
-from broker.ledger import UNCAPPED, Granted, Payer, Renewal, Shortfall, hour_of, resets_at
+from broker.blocks import Block
+from broker.leases import Granted, Payer, Renewal, Shortfall, TooFast, hour_of, resets_at
+from policies.budgets import format_cap, format_pace
 from policies.errors import Code, Refusal
-from policies.units import format_size
 
 MIN_BLOCK = 256 * 1024
 MAX_BLOCK = 64 * 1024 * 1024  # the most that a crash forfeits for one agent, beside one chunk
-IDLE_TICKS = 4  # an unused block goes back after this many
+MIN_REQUESTS, MAX_REQUESTS = 16, 16 * 1024
+IDLE_TICKS = 4  # unused blocks go back after this many
 PATIENCE = 3.0  # seconds to wait for blocks held elsewhere: longer than they take to go idle
 RETRY = 0.05
 
+type _Needs = Mapping[Block, int]
+
 
 class BlockAllowance:
-    """The ledger's ceiling is never below the one here, so a lost reply can't overdraw."""
+    """Rates are kept by the ledger as it hands out blocks, so spending one reads no clock."""
 
     def __init__(
         self,
         payer: Payer,
-        renew: Callable[[Renewal], Awaitable[Granted]],
+        renew: Callable[[Renewal], Awaitable[Mapping[str, Granted]]],
         clock: Callable[[], float],
     ) -> None:
-        self._left = 0
-        self._low = 0  # with less than this left, refill ahead
-        self._ceiling = 0
+        paced = {cap.meter for cap in payer.caps if cap.pace}
+        self.payer = payer
+        self._bytes = Block(MIN_BLOCK, MAX_BLOCK, paced="bytes" in paced, queues=True)
+        self._sent = Block(MIN_BLOCK, MAX_BLOCK, paced=False, queues=True)
+        self._requests = Block(MIN_REQUESTS, MAX_REQUESTS, paced="requests" in paced, queues=False)
+        self._blocks = {"bytes": self._bytes, "bytes_sent": self._sent, "requests": self._requests}
         self._lease = secrets.token_hex(12)
-        self._payer = payer
         self._ask_ledger = renew
         self._clock = clock
         self._hour = ""
-        self._want = MIN_BLOCK
-        self._share = UNCAPPED
-        self._agreed: tuple[int, int] | None = (0, 0)  # the ledger's spent and ceiling, if known
-        self._reported = self._spent_at_tick = self._idle = 0
-        self._closed = False
+        self._idle = 0
+        self._too_fast: tuple[float, TooFast] | None = None  # believed until then
+        self._closed = asyncio.Event()
         self._turn = asyncio.Lock()
         self._refill: asyncio.Task[None] | None = None
 
     def spend(self, sent: int, received: int) -> bool:
-        left = self._left - sent - received
-        if left < self._low:
-            if left < 0:
+        both, out = self._bytes, self._sent
+        left, left_out = both.left - sent - received, out.left - sent
+        if left < both.low or left_out < out.low:
+            if left < 0 or left_out < 0:
                 return False
-            self._low = 0
-            if self._refill is None or self._refill.done():
-                self._refill = asyncio.create_task(self._refill_ahead())
-        self._left = left
+            self._running_low(both if left < both.low else out)
+        both.left, out.left = left, left_out
         return True
 
-    def has(self, size: int) -> bool:
-        return size <= self._left > 0
+    def admit(self, size: int) -> bool:
+        requests = self._requests
+        if not (requests.left and size <= self._bytes.left > 0 and size <= self._sent.left > 0):
+            return False
+        requests.left -= 1
+        if requests.left < requests.low:
+            self._running_low(requests)
+        return True
 
     async def spend_waiting(self, sent: int, received: int) -> None:
         while not self.spend(sent, received):
-            await self._obtain(need=sent + received, take=sent + received)
+            await self._obtain({self._bytes: sent + received, self._sent: sent}, {})
 
-    async def require(self, size: int) -> None:
-        await self._obtain(need=max(size, 1), take=min(max(size, 1), MIN_BLOCK))
+    async def admit_waiting(self, size: int) -> None:
+        size = max(size, 1)
+        await self._obtain({self._requests: 1}, {self._bytes: size, self._sent: size})
+        self._requests.left -= 1
+        if self._requests.left < self._requests.low:
+            self._running_low(self._requests)
+
+    has, require = admit, admit_waiting
 
     def tick(self) -> bool:
-        """Fit the block to the recent rate. Returns whether there is something to `report`."""
-        if not self._left and self._agreed == (self._ceiling, self._ceiling):
-            return False
-        recent, self._spent_at_tick = self._spent - self._spent_at_tick, self._spent
-        self._idle = 0 if recent else self._idle + 1
-        self._want = min(max(4 * recent, self._want // 2, MIN_BLOCK), MAX_BLOCK)
-        over = self._idle >= IDLE_TICKS or self._hour != hour_of(self._clock())
-        self._keep(0 if over else min(self._want, self._share))
-        return self._agreed != (self._spent, self._ceiling)
+        """Fit the blocks to the recent rate. Returns whether there is something to `report`."""
+        blocks = self._blocks.values()
+        busy = [block.tick() for block in blocks]
+        self._idle = 0 if any(busy) else self._idle + 1
+        if self._idle >= IDLE_TICKS or self._hour != hour_of(self._clock()):
+            self._give_back()
+        return any(block.due for block in blocks)
 
     async def report(self) -> None:
-        async with self._turn:
-            await self._renew()
+        """Does nothing while another renewal is under way, which may be waiting for bandwidth."""
+        if not self._turn.locked() and any(block.due for block in self._blocks.values()):
+            async with self._turn:
+                await self._renew({}, {})
 
     async def close(self) -> None:
         """Settle exactly. Nothing can be spent afterwards."""
-        self._closed = True
+        self._closed.set()
         async with self._turn:
-            self._keep(0)
-            if self._hour or self._agreed is None:
-                await self._renew(last=True)
+            self._give_back()
+            if self._hour or any(block.due for block in self._blocks.values()):
+                await self._renew({}, {}, last=True)
         if self._refill:
             await self._refill
 
-    @property
-    def _spent(self) -> int:
-        return self._ceiling - self._left
+    def _give_back(self) -> None:
+        for block in self._blocks.values():
+            block.keep(0)
 
-    def _keep(self, size: int) -> None:
-        if self._left > size:
-            self._ceiling -= self._left - size
-            self._left = size
-            self._low = min(self._low, size // 2)
-
-    async def _obtain(self, need: int, take: int) -> None:
-        give_up = time.monotonic() + PATIENCE
-        while True:
-            async with self._turn:
-                if self._closed:
-                    raise Refusal(Code.SHUTTING_DOWN, "the sidecar is shutting down")
-                if self._left >= need:
-                    return
-                shortfall = await self._renew(need=need, take=take, want=self._grow())
-            if shortfall is None:
-                return
-            if shortfall.unused < need:
-                raise _spent(shortfall, need, self._clock())
-            if time.monotonic() >= give_up:
-                reason = f"what is left of {shortfall.cap.path}'s budget is reserved elsewhere"
-                raise Refusal(Code.BUDGET_RESERVED, reason, "try again shortly", retry_after=1)
-            await asyncio.sleep(RETRY)
+    def _running_low(self, block: Block) -> None:
+        block.low = 0
+        if self._refill is None or self._refill.done():
+            self._refill = asyncio.create_task(self._refill_ahead())
 
     async def _refill_ahead(self) -> None:
         with suppress(Refusal):  # whoever empties the block asks again, and is told
             async with self._turn:
-                if not self._closed:
-                    await self._renew(want=self._grow())
+                if not self._closed.is_set():
+                    await self._renew({}, {}, refill=True)
 
-    def _grow(self) -> int:
-        if self._left or self._spent > self._reported:
-            self._want = min(2 * self._want, MAX_BLOCK)
-        return self._want
+    async def _obtain(self, now: _Needs, later: _Needs) -> None:
+        """Return with `now` in the blocks, once the accounts could also cover `later`."""
+        give_up = None
+        while True:
+            async with self._turn:
+                if self._closed.is_set():
+                    raise Refusal(Code.SHUTTING_DOWN, "the sidecar is shutting down")
+                if _covered(now) and _covered(later):
+                    return
+                obstacle = self._still_too_fast(now) or await self._renew(now, later, refill=True)
+            if isinstance(obstacle, TooFast):
+                raise _too_fast(obstacle)
+            if obstacle is None:
+                if _covered(now):  # other connections may have spent it meanwhile
+                    return
+                continue
+            if obstacle.unused < obstacle.need:
+                raise _spent(obstacle, self._clock())
+            give_up = give_up or time.monotonic() + PATIENCE
+            if time.monotonic() >= give_up:
+                reason = f"what is left of {obstacle.cap.path}'s budget is reserved elsewhere"
+                raise Refusal(Code.BUDGET_RESERVED, reason, "try again shortly", retry_after=1)
+            await asyncio.sleep(RETRY)
+
+    def _still_too_fast(self, now: _Needs) -> TooFast | None:
+        """So that a flood of requests is not a flood of transactions."""
+        if self._too_fast and now.get(self._requests, 0) > self._requests.left:
+            until, answer = self._too_fast
+            return answer if time.monotonic() < until else None
+        return None
 
     async def _renew(
-        self, *, need: int = 0, take: int = 0, want: int = 0, last: bool = False
-    ) -> Shortfall | None:
+        self, now: _Needs, later: _Needs, *, refill: bool = False, last: bool = False
+    ) -> Shortfall | TooFast | None:
         hour = hour_of(self._clock())
         if hour != self._hour:
-            self._keep(0)  # a block belongs to the windows in which it was reserved
-        spent, self._agreed = self._spent, None
-        renewal = Renewal(
-            *(self._lease, self._payer, hour, spent, self._ceiling, self._reported),
-            need=need,
-            take=take,
-            want=want,
-            last=last,
-        )
-        granted = await self._ask_ledger(renewal)
-        self._left += granted.ceiling - self._ceiling
-        self._ceiling, self._share, self._hour = granted.ceiling, granted.share, hour
-        self._agreed, self._reported = (spent, granted.ceiling), spent
-        if want and not granted.shortfall:
-            self._low, self._idle = self._left // 2, 0
-        return granted.shortfall
+            self._give_back()  # a block belongs to the windows in which it was reserved
+        needs = {**now, **later}
+        claims = {
+            meter: block.claim(needs.get(block, 0), at_once=block in now, refill=refill)
+            for meter, block in self._blocks.items()
+        }
+        granted = await self._ask_ledger(Renewal(self._lease, self.payer, hour, claims, last))
+        if wait := max(each.wait for each in granted.values()):
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._closed.wait(), wait)
+                raise Refusal(Code.SHUTTING_DOWN, "the sidecar is shutting down")
+        for meter, block in self._blocks.items():
+            block.accept(claims[meter], granted[meter])
+        self._hour = hour
+        obstacles = [each.obstacle for each in granted.values() if each.obstacle]
+        obstacle = min(obstacles, key=_lasting_first, default=None)
+        if isinstance(obstacle, TooFast):
+            self._too_fast = time.monotonic() + min(obstacle.retry_after, RETRY), obstacle
+        elif refill and not obstacle:
+            self._idle = 0
+        return obstacle
 
 
-def _spent(shortfall: Shortfall, need: int, now: float) -> Refusal:
-    (path, limit, per), unused = shortfall
-    budget = f"{format_size(limit or 0)} {'in total' if per == 'total' else f'per {per}'}"
+def _covered(needs: _Needs) -> bool:
+    return all(block.left >= need for block, need in needs.items())
+
+
+def _lasting_first(obstacle: Shortfall | TooFast) -> int:
+    if isinstance(obstacle, TooFast):
+        return 1
+    return 0 if obstacle.unused < obstacle.need else 2
+
+
+def _too_fast(obstacle: TooFast) -> Refusal:
+    path, meter, pace, wait = obstacle
+    seconds = max(1, math.ceil(wait))
+    reason = f"{path} may make {format_pace(meter, pace)}, with all below it, and is at that rate"
+    return Refusal(Code.RATE_LIMITED, reason, f"try again in {seconds} s", retry_after=seconds)
+
+
+def _spent(shortfall: Shortfall, now: float) -> Refusal:
+    cap, need, unused = shortfall
+    budget = format_cap(cap.meter, cap.limit or 0, cap.per)
     state = f"has {unused:,} bytes left, and this needs {need:,}" if unused else "is spent"
-    resets = resets_at(per, now)
+    resets = resets_at(cap.per, now)
     wait = f"it resets at {resets:%Y-%m-%d %H:%M} UTC" if resets else "it does not reset"
-    reason = f"the budget of {path}, {budget}, {state}; {wait}"
-    return Refusal(Code.BUDGET_SPENT, reason, f"ask for a larger budget for {path}")
+    reason = f"the budget of {cap.path}, {budget}, {state}; {wait}"
+    return Refusal(Code.BUDGET_SPENT, reason, f"ask for a larger budget for {cap.path}")

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from broker.chains import Chain
-from policies.errors import Code
+from policies.errors import Code, Refusal
 from tokenizer.store import SecretStore
 
 
@@ -42,6 +42,28 @@ class Approval:
     by: str
 
 
+class Declined(Refusal):
+    """A person said no. Who it was goes to the journal, and not to the agent."""
+
+    def __init__(self, answer: Approval, why: str) -> None:
+        reason = "a person denied this request" + (f": {why}" if why else "")
+        super().__init__(Code.APPROVAL_DENIED, reason, "do not send it again unchanged")
+        self.answer = answer
+
+
+@dataclass(frozen=True, slots=True)
+class Balance:
+    """One meter of one account, in its present window."""
+
+    agent: str  # the account's path
+    meter: str  # bytes, bytes_sent or requests
+    used: int  # by the agent and all below it
+    limit: int | None  # its own cap, with top-ups
+    left: int | None  # an ancestor may have less
+    per: str
+    resets: str | None  # RFC 3339, in UTC
+
+
 class SecretUsed(Protocol):
     """What the journal keeps of a secret: never its value."""
 
@@ -59,21 +81,21 @@ class SecretUsed(Protocol):
 class Allowance(Protocol):
     """A chain's claim on the budgets of all its accounts. Charge bytes before passing them on.
 
-    The coroutines raise `Refusal`: BUDGET_SPENT, BUDGET_RESERVED, LEDGER_FAILED or DISK_FULL.
-    When they raise or are cancelled, nothing has been charged.
+    The coroutines raise `Refusal`: BUDGET_SPENT, BUDGET_RESERVED, RATE_LIMITED, LEDGER_FAILED or
+    DISK_FULL. When they raise or are cancelled, nothing has been charged.
     """
 
     def spend(self, sent: int, received: int) -> bool:
         """Charge every account from the open block, or charge nothing and return False."""
 
     async def spend_waiting(self, sent: int, received: int) -> None:
-        """Reserve more and charge it, waiting a little for blocks held elsewhere to come back."""
+        """Reserve more and charge it, waiting for bandwidth, and a little for others' blocks."""
 
-    def has(self, size: int) -> bool:
-        """Whether the open block holds `size` bytes."""
+    def admit(self, size: int) -> bool:
+        """Count a request if the open blocks hold it and `size` bytes to send, or return False."""
 
-    async def require(self, size: int) -> None:
-        """Refuse unless every account could cover `size`. Leaves a block open, maybe a smaller."""
+    async def admit_waiting(self, size: int) -> None:
+        """Count a request, or refuse unless every account could cover it and `size` bytes."""
 
 
 class Recorder(Protocol):
@@ -121,6 +143,9 @@ class Broker(Protocol):
 
     def allowance(self, chain: Chain) -> Allowance:
         """Ask once for each chain, and keep the result."""
+
+    async def remaining(self, chain: Chain) -> list[Balance]:
+        """Each meter of each account on the chain, root first. May raise a 503 `Refusal`."""
 
     def recorder(self, context: Context) -> Recorder:
         """Ask once for each context, and keep the result."""

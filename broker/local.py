@@ -6,20 +6,24 @@ import time
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, suppress
+from functools import partial
 from pathlib import Path
 from typing import Self
 
+from broker.accounts import balances_of
 from broker.allowance import BlockAllowance
 from broker.chains import Chain
 from broker.database import STORE_ERRORS, NewerFormat, explained, store_refusal
-from broker.interface import Allowance, Context, Recorder
+from broker.interface import Allowance, Balance, Context, Recorder
 from broker.journal import SEGMENT_SIZE, Journal
-from broker.ledger import Granted, Ledger, Payer, Renewal
+from broker.leases import Granted, Payer, Renewal
+from broker.ledger import Alert, Ledger
 from broker.recorder import Recorders
 from broker.records import encode
 from broker.revocations import open_revocations, read_revocations
 from broker.segments import Segment, Segments
 from broker.writers import Writer
+from policies.budgets import format_amount, format_cap
 from policies.errors import Code, ExeatError, Refusal
 from tokenizer.store import SecretStore
 
@@ -51,7 +55,7 @@ class LocalBroker:
         self._callbacks: list[Callable[[], None]] = []
         self._trusted_until = 0.0
         self._failing: set[str] = set()  # the ledger's methods whose last call failed
-        self._forfeits_written: set[str] = set()
+        self._forfeits_written: set[tuple[str, str]] = set()
         self._stopping = asyncio.Event()
         self._ledger_thread = ThreadPoolExecutor(1, "ledger")
         self._journal_thread = ThreadPoolExecutor(1, "journal")
@@ -82,6 +86,16 @@ class LocalBroker:
             self._allowances[payer] = BlockAllowance(payer, self._renew, self._clock)
         return self._allowances[payer]
 
+    async def remaining(self, chain: Chain) -> list[Balance]:
+        payer = Payer.of(chain)
+        for allowance in list(self._allowances.values()):  # so that the last request shows
+            if allowance.payer[:2] == payer[:2]:
+                await allowance.report()
+        try:
+            return await self._in_ledger(balances_of, self._ledger, payer, self._clock())
+        finally:
+            self._failing.discard(balances_of.__name__)  # nobody may ask again, to clear it
+
     def recorder(self, context: Context) -> Recorder:
         return self._recorders.recorder(context)
 
@@ -106,7 +120,8 @@ class LocalBroker:
     def _open(self) -> Segment:
         with explained(f"use the state in {self._home}"), ExitStack() as stack:
             self._writer = stack.enter_context(closing(Writer(self._home)))
-            self._ledger = stack.enter_context(closing(Ledger(self._home)))
+            alert = partial(self._loop.call_soon_threadsafe, self._warn)
+            self._ledger = stack.enter_context(closing(Ledger(self._home, self._clock, alert)))
             self._segments = Segments(self._home, self._writer.id, self._clock)
             stack.enter_context(closing(self._segments))
             open_revocations(self._home).close()
@@ -153,8 +168,15 @@ class LocalBroker:
         self._failing.discard(work.__name__)
         return result
 
-    async def _renew(self, renewal: Renewal) -> Granted:
+    async def _renew(self, renewal: Renewal) -> dict[str, Granted]:
         return await self._in_ledger(self._ledger.renew, self._writer.id, renewal)
+
+    def _warn(self, alert: Alert) -> None:
+        used = format_amount(alert.meter, alert.used)
+        cap = format_cap(alert.meter, alert.limit, alert.per)
+        log.warning("warning: %s has used %s of its budget of %s", alert.agent, used, cap)
+        record = {"type": "budget_warning", "time": self._clock()}
+        self._journal.append(encode(record | alert._asdict()))
 
     async def _report(self) -> None:
         due = [allowance for allowance in self._allowances.values() if allowance.tick()]
@@ -194,8 +216,8 @@ class LocalBroker:
         if not forfeits:
             return
         for lease in forfeits:
-            if lease.id not in self._forfeits_written:
-                self._forfeits_written.add(lease.id)
+            if (lease.id, lease.meter) not in self._forfeits_written:
+                self._forfeits_written.add((lease.id, lease.meter))
                 record = {
                     "type": "forfeit",
                     "time": self._clock(),

@@ -8,11 +8,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import product
 from typing import get_args
 
-from policies.budgets import Budget, Window
+from policies.budgets import METERS, PACED_BY, Budget, Window, format_cap, format_pace
 from policies.grants import AllowRule, Grant
 from policies.intents import GitRule
 from policies.patterns import covers
-from policies.units import format_size
 
 _WINDOWS = get_args(get_args(Window)[0])  # shortest first
 
@@ -122,12 +121,19 @@ def _addresses(rule: AllowRule, wider: Sequence[AllowRule]) -> Iterator[str]:
 
 
 def _budget(child: Budget | None, parent: Budget | None) -> Iterator[str]:
-    if child is None or parent is None or child.bytes is None or parent.bytes is None:
+    if child is None or parent is None:
         return
     # 1 GB a month is a real limit under 100 MB a day; 1 GB an hour is not.
-    if child.bytes > parent.bytes and _WINDOWS.index(child.per) <= _WINDOWS.index(parent.per):
-        per = "in total" if child.per == "total" else f"per {child.per}"
-        yield f"a budget of {format_size(child.bytes)} {per}"
+    comparable = _WINDOWS.index(child.per) <= _WINDOWS.index(parent.per)
+    for meter in METERS:
+        cap, most = child.cap(meter), parent.cap(meter)
+        if meter == "bytes_sent" and parent.bytes is not None:  # what is sent counts there too
+            most = parent.bytes if most is None else min(most, parent.bytes)
+        if comparable and cap is not None and most is not None and cap > most:
+            yield f"a budget of {format_cap(meter, cap, child.per)}"
+        pace, fastest = child.pace(meter), parent.pace(meter)
+        if pace and fastest and pace.per_second > fastest.per_second:
+            yield f"a {PACED_BY[meter]} of {format_pace(meter, pace)}"
 
 
 def _any_covers(patterns: Iterable[str], narrow: str) -> bool:
