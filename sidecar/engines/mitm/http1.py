@@ -28,6 +28,7 @@ STREAM = 1  # the layers number their messages, for HTTP/2's sake
 CHUNKED = (b"Transfer-Encoding", b"chunked")
 
 _START = re.compile(rb"((?:\r\n)*+)([^\n]*+\n)?")  # RFC 9112 section 2.2: empty lines may lead
+_CHUNK_LINE = re.compile(rb"[0-9A-Fa-f]{1,16}(?:;[\t -~\x80-\xff]*)?\r\n")
 _CONTROL = re.compile(rb"[\x00-\x08\x0a-\x1f\x7f]")
 
 
@@ -59,6 +60,8 @@ class _StrictBuffer(ReceiveBuffer):
         line = super().maybe_extract_next_line()
         if len(self if line is None else line) > self._limit:
             raise Unfit("has a chunk whose first line is too long")
+        if line is not None and not _CHUNK_LINE.fullmatch(line):
+            raise Unfit("has a chunk whose size can't be read")
         return line
 
     def _block(self) -> list[bytearray] | None:
