@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Awaitable, Callable
-from typing import Any
+from typing import Any, TypeGuard
 from urllib.parse import parse_qsl
 
 from sidecar.gate.parse import Request
@@ -16,6 +16,7 @@ type Prefix = Callable[[int], Awaitable[bytes]]
 """The start of the request's body: at least so many bytes, or all that there are."""
 
 _JSON_TYPE = re.compile(r"application/(?:[\w.-]+\+)?json|application/json-rpc")
+_NAME = re.compile(rf"[!-~]{{1,{MAX_NAME}}}")
 _UTF_8 = re.compile(r'\s*charset\s*=\s*"?utf-?8"?\s*')
 
 
@@ -72,6 +73,9 @@ def members(value: Any, significant: tuple[str, ...]) -> dict[str, Any]:
     keys = [key for key, _ in value]
     if len(set(keys)) < len(keys) or any(spellings.get(key.casefold(), key) != key for key in keys):
         raise Unreadable("a key is repeated, or is in the wrong case")
+    # Some parsers end a key at a NUL, and some drop half of a surrogate pair.
+    if not all(map(str.isprintable, keys)):
+        raise Unreadable("a key holds a character that is not printable")
     return dict(value)
 
 
@@ -92,7 +96,11 @@ def parameters(request: Request) -> Members:
         raise Unreadable("its query is not UTF-8") from None
 
 
+def is_name(value: Any) -> TypeGuard[str]:
+    return isinstance(value, str) and _NAME.fullmatch(value) is not None
+
+
 def name(value: Any, what: str) -> str:
-    if not isinstance(value, str) or not re.fullmatch(rf"[!-~]{{1,{MAX_NAME}}}", value):
+    if not is_name(value):
         raise Unreadable(f"{what} must be 1 to {MAX_NAME} characters of ASCII, with no space")
     return value

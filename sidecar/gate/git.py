@@ -5,6 +5,7 @@ See gitprotocol-http(5), gitprotocol-pack(5) and Git LFS's batch and locking API
 
 import re
 import zlib
+from contextlib import suppress
 from functools import partial
 from urllib.parse import unquote_plus
 
@@ -24,6 +25,8 @@ _LFS = re.compile(
     r"|locks(?:/verify|/\w+/unlock)?)"
 )
 _FILES = re.compile(r"(?i)/(.+?)(?:\.git/.*|/info/lfs/.*|/objects/(?:info|pack|[0-9a-f]{2})/.*)")
+_GZIP = (b"gzip", b"x-gzip")
+_LENGTH = re.compile(rb"[0-9a-fA-F]{4}")
 _OBJECT = rb"([0-9a-f]{40}|[0-9a-f]{64})"
 _COMMAND = re.compile(_OBJECT + b" " + _OBJECT + rb" (refs/[^\x00-\x20\x7f~^:?*[\\]+)")
 _SHALLOW = re.compile(b"shallow " + _OBJECT)
@@ -42,8 +45,10 @@ def recognise(request: Request) -> Git | None:
             "use the repository's plain URL",
         )
     step = found.pop()
-    if step and _is_from_git(request):
+    if step and _is_from(request, b"git/"):
         request.wording = git_wording.as_text
+    elif step and _is_from(request, b"git-lfs/"):
+        request.wording = git_wording.as_lfs_error
     return step
 
 
@@ -51,30 +56,33 @@ async def read_body(git: Git, request: Request, prefix: Prefix) -> Git:
     """Fill in what the body says. If that can't be read, it stays a push of unknown refs."""
     if request.readings[0].endswith("/objects/batch"):
         return await _read_batch(git, request, prefix)
-    git = await read_push(git, request.content_encoding, prefix)
-    if git.updates and _is_from_git(request):
-        commands = _decode(await prefix(0), request.content_encoding)
-        capabilities = commands.partition(b"\0")[2][:1024].split()
-        if any(each.startswith(b"report-status") for each in capabilities):
-            request.wording = partial(git_wording.as_push_report, git.updates, capabilities)
-    return git
+    if not (commands := await _read_commands(request.content_encoding, prefix)):
+        return git
+    updates, capabilities = tuple(commands.updates), commands.capabilities
+    if _is_from(request, b"git/") and capabilities & {b"report-status", b"report-status-v2"}:
+        request.wording = partial(git_wording.as_push_report, updates, capabilities)
+    return git._replace(updates=updates)
 
 
 async def read_push(git: Git, encoding: bytes, prefix: Prefix) -> Git:
     """The refs, from the commands that open the body. The pack that follows is left to stream."""
-    wanted = 4
-    while True:
-        data = await prefix(wanted)
-        try:
-            updates = _commands(_decode(data, encoding))
-        except (ValueError, zlib.error):
-            return git
-        if updates is not None:
-            return git._replace(updates=updates)
-        if len(data) < wanted or len(data) > MAX_COMMANDS:
-            return git
-        # Ask for little more, since a client may pause before the pack; but not byte by byte.
-        wanted = len(data) + 1 + len(data) // 1024
+    commands = await _read_commands(encoding, prefix)
+    return git._replace(updates=tuple(commands.updates)) if commands else git
+
+
+async def _read_commands(encoding: bytes, prefix: Prefix) -> "_Commands | None":
+    wanted, seen = 4, 0
+    with suppress(ValueError, zlib.error):
+        commands = _Commands(encoding.lower())
+        while True:
+            data = await prefix(wanted)
+            if commands.feed(data[seen:]):
+                return commands
+            if (seen := len(data)) < wanted or seen > MAX_COMMANDS:
+                break
+            # Ask for little more, since a client may pause before the pack; but not byte by byte.
+            wanted = seen + 1 + seen // 1024
+    return None
 
 
 async def _read_batch(git: Git, request: Request, prefix: Prefix) -> Git:
@@ -116,37 +124,45 @@ def _lfs_step(repo: str, call: str, method: str) -> Git:
     return Git(repo, "push", "PUT" if method == "PUT" else "POST")
 
 
-def _is_from_git(request: Request) -> bool:
-    return any(agent.startswith(b"git/") for agent in request.header(b"user-agent"))
+def _is_from(request: Request, client: bytes) -> bool:
+    return any(agent.startswith(client) for agent in request.header(b"user-agent"))
 
 
-def _decode(data: bytes, encoding: bytes) -> bytes:
-    if encoding.lower() in (b"gzip", b"x-gzip"):
-        return zlib.decompressobj(zlib.MAX_WBITS | 16).decompress(data, MAX_COMMANDS)
-    if encoding.lower() not in (b"", b"identity"):
-        raise ValueError("git does not use this encoding")
-    return data
+class _Commands:
+    """The pkt-lines up to the first flush. Each is read once, however slowly they come."""
 
+    def __init__(self, encoding: bytes) -> None:
+        if encoding not in (b"", b"identity", *_GZIP):
+            raise ValueError("git does not use this encoding")
+        self._gzip = zlib.decompressobj(zlib.MAX_WBITS | 16) if encoding in _GZIP else None
+        self._room = MAX_COMMANDS
+        self._unread = bytearray()
+        self.updates: list[RefUpdate] = []
+        self.capabilities: set[bytes] = set()
 
-def _commands(data: bytes) -> tuple[RefUpdate, ...] | None:
-    """The pkt-lines up to the first flush, or None if `data` ends before that."""
-    updates: list[RefUpdate] = []
-    at = 0
-    while len(data) >= at + 4:
-        if not re.fullmatch(rb"[0-9a-fA-F]{4}", data[at : at + 4]):
-            raise ValueError("not a pkt-line")
-        size = int(data[at : at + 4], 16)
-        if size == 0:
-            return tuple(updates)
-        if size <= 4:
-            raise ValueError("not a command")
-        if len(data) < at + size:
-            break
-        line = data[at + 4 : at + size].removesuffix(b"\n").partition(b"\0")[0]
-        if not _SHALLOW.fullmatch(line):
-            updates.append(_update(line))
-        at += size
-    return None
+    def feed(self, data: bytes) -> bool:
+        """Whether the flush has come. Raises `ValueError` at what is not a command."""
+        data = self._gzip.decompress(data, self._room) if self._gzip else data[: self._room]
+        self._room -= len(data)
+        self._unread += data
+        while len(self._unread) >= 4:
+            if not _LENGTH.match(self._unread):
+                raise ValueError("not a pkt-line")
+            if (size := int(self._unread[:4], 16)) == 0:
+                return True
+            if len(self._unread) < size:
+                break
+            self._read(bytes(self._unread[4:size]))
+            del self._unread[:size]
+        if not self._room:
+            raise ValueError("too many commands")
+        return False
+
+    def _read(self, line: bytes) -> None:
+        command, _, capabilities = line.removesuffix(b"\n").partition(b"\0")
+        if not _SHALLOW.fullmatch(command):
+            self.updates.append(_update(command))
+            self.capabilities.update(capabilities.split())
 
 
 def _update(line: bytes) -> RefUpdate:

@@ -2,9 +2,11 @@
 
 from collections.abc import Collection, Sequence
 
+import orjson
+
 from policies.errors import Refusal
 from policies.questions import RefUpdate
-from sidecar.gate.messages import Wording
+from sidecar.gate.messages import Wording, refusal_fields
 
 _DATA, _PROGRESS = b"\1", b"\2"  # side bands
 _BAND = 995  # what the smaller of git's two side-band formats can carry
@@ -14,6 +16,12 @@ _FLUSH = b"0000"
 def as_text(refusal: Refusal) -> Wording:
     """git shows a plain-text answer to its first request, as `remote:` lines."""
     return Wording(refusal.code.status, b"text/plain; charset=utf-8", _text(refusal))
+
+
+def as_lfs_error(refusal: Refusal) -> Wording:
+    """git-lfs shows `message`, and only under its own media type."""
+    fields = refusal_fields(refusal) | {"message": _text(refusal).decode().strip()}
+    return Wording(refusal.code.status, b"application/vnd.git-lfs+json", orjson.dumps(fields))
 
 
 def as_push_report(

@@ -1,5 +1,6 @@
 """Reads GraphQL over HTTP: each operation's type and root fields, whatever they are dressed in."""
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -17,9 +18,14 @@ from sidecar.gate import bodies
 from sidecar.gate.bodies import Unreadable
 from sidecar.gate.parse import Request
 
-MAX_TOKENS = 15_000  # in all of a request's documents: parsing holds the event loop
+# In all of a request's documents, since parsing holds the event loop. Variables don't count.
+MAX_TOKENS = 15_000
+MAX_CHARACTERS = 128 * 1024  # a comment or a string costs time too, and at most one token
 
 _KEYS = ("query", "operationName", "variables", "extensions")
+_STORED = re.compile(r"(?i)persisted|(doc|document|operation|query)_?(id|hash)")
+# Parsers differ on whether these end a comment, or the document, and so on what is code.
+_AMBIGUOUS = re.compile(r"\r(?!\n)|[\x00-\x08\x0b\x0c\x0e-\x1f\x85\u2028\u2029]")
 
 
 def read_calls(request: Request, body: str) -> list[Call]:
@@ -33,6 +39,8 @@ def read_calls(request: Request, body: str) -> list[Call]:
         documents = [body]
     else:
         documents = [_document(each) for each in bodies.batch(bodies.read_json(request, body))]
+    if sum(map(len, documents)) > MAX_CHARACTERS:
+        raise Unreadable(f"its documents are longer than {MAX_CHARACTERS} characters")
     return [call for text in documents for call in _calls(text, MAX_TOKENS // len(documents))]
 
 
@@ -41,8 +49,9 @@ def _document(message: Any) -> str:
     extensions = keys.get("extensions")
     if extensions and isinstance(extensions, str):
         extensions = bodies.parse_json(extensions)
+    extensions = bodies.members(extensions, ()) if extensions else {}
     # `id`, `documentId` and the like have the server run a document that we have not seen.
-    if keys.keys() - set(_KEYS) or "persisted" in repr(extensions).lower():
+    if keys.keys() - set(_KEYS) or any(map(_STORED.search, extensions)):
         raise Unreadable("it names a stored query, or has keys that GraphQL does not define")
     if not isinstance(query := keys.get("query"), str):
         raise Unreadable("it has no query")
@@ -50,6 +59,8 @@ def _document(message: Any) -> str:
 
 
 def _calls(text: str, max_tokens: int) -> Iterator[Call]:
+    if _AMBIGUOUS.search(text):
+        raise Unreadable("its document has a control character, or an unusual line end")
     try:
         definitions = parse(text, no_location=True, max_tokens=max_tokens).definitions
     except (GraphQLError, RecursionError):
@@ -63,7 +74,9 @@ def _calls(text: str, max_tokens: int) -> Iterator[Call]:
     if len(operations) + len(fragments) != len(definitions):
         raise Unreadable("it repeats a fragment's name, or defines a type")
     for operation in operations:
-        for field in _root_fields(operation, fragments):
+        if len(fields := dict.fromkeys(_root_fields(operation, fragments))) > bodies.MAX_CALLS:
+            raise Unreadable(f"an operation has more than {bodies.MAX_CALLS} different root fields")
+        for field in fields:
             yield Call("graphql", operation.operation.value, bodies.name(field, "a field"))
 
 

@@ -10,11 +10,12 @@ from typing import Any
 import orjson
 
 from policies.errors import Code, Refusal
+from sidecar.gate.bodies import is_name
 from tokenizer.scrub import BodyScrubber
 
 MAX_MESSAGE = 16 * 1024 * 1024
 
-_EVENT_END = re.compile(rb"\r\n\r\n|\n\n|\r\r")
+_EVENT_END = re.compile(rb"(?>\r\n|\r|\n){2}")  # a stream may mix its line ends
 
 
 class ToolListFilter:
@@ -56,11 +57,11 @@ class ToolListFilter:
         """The message with fewer tools, or None if there is nothing to take out."""
         try:
             document = orjson.loads(text)
-        except ValueError:
+            messages = document if isinstance(document, list) else [document]
+            changed = [message for message in messages if self._shorten(message)]
+            return orjson.dumps(document) if changed else None
+        except (orjson.JSONDecodeError, orjson.JSONEncodeError):  # the second: nested too deep
             return None
-        messages = document if isinstance(document, list) else [document]
-        changed = [message for message in messages if self._shorten(message)]
-        return orjson.dumps(document) if changed else None
 
     def _shorten(self, message: Any) -> bool:
         match message:
@@ -71,4 +72,4 @@ class ToolListFilter:
 
     def _is_offered(self, tool: Any) -> bool:
         name = tool.get("name") if isinstance(tool, dict) else None
-        return isinstance(name, str) and self._may_call(name)
+        return is_name(name) and self._may_call(name)
