@@ -277,12 +277,5 @@ def test_the_closing_summary_gives_a_rule_that_works_when_pasted(story, script, 
     assert story.fill(f"not_allowed: no rule of lead allows {what}") in summary
     rule = re.search(r"add to the allow rules of lead and reviewer: (.*)", summary)[1]
 
-    def paste(rule):
-        story.project.write(story.fill(CONFIG).replace("allow:\n", f"allow:\n      - {rule}\n"))
-
-    paste(rule)
-    if "addresses" not in rule:  # these hosts aren't public, which the next summary explains
-        summary = story.shell("reviewer", f"if {script}; then exit 1; fi").stderr
-        key = re.search(r"add `(.*)` to this host's rule in each link", summary)[1]
-        paste(f"{rule.removesuffix('}')}, {key}}}")
+    story.project.write(story.fill(CONFIG).replace("allow:\n", f"allow:\n      - {rule}\n"))
     assert "refused" not in story.shell("reviewer", script).stderr
