@@ -33,6 +33,10 @@ _VERIFIED = object()
 _Time = Annotated[StrictInt, Field(ge=0, lt=2**37)]
 
 
+class UnknownIssuer(Refusal):
+    """No trusted key signed the first link. Newer keys may change that."""
+
+
 class _Jwk(Model):
     kty: Literal["OKP"]
     crv: Literal["Ed25519"]
@@ -174,7 +178,7 @@ def _issuer(token: str, claimed: str, issuers: Issuers) -> str:
     # Every machine calls itself `local`. Another's chains go by the name its key is trusted under.
     names = [name for name, trusted in issuers.items() if _payload(token, 1, trusted) is not None]
     if claimed != LOCAL_ISSUER:
-        raise _invalid(f"link 1 names the issuer {claimed!r}, but another signed it")
+        raise _invalid(f"link 1 names the issuer {claimed!r}, but another signed it", UnknownIssuer)
     if len(names) > 1:
         raise _invalid(f"the key that signed link 1 belongs to both {names[0]} and {names[1]}")
     return names[0]
@@ -212,8 +216,9 @@ def _chain(links: Sequence[Link], issuer: str, project: str, now: float) -> Chai
 def _read(token: str, number: int, signers: Sequence[Ed25519PublicKey]) -> _Claims:
     payload = _payload(token, number, signers)
     if payload is None:
-        signer = "a trusted issuer" if number == 1 else f"the holder of link {number - 1}"
-        raise _invalid(f"link {number} was not signed by {signer}")
+        if number == 1:
+            raise _invalid("link 1 was not signed by a trusted issuer", UnknownIssuer)
+        raise _invalid(f"link {number} was not signed by the holder of link {number - 1}")
     try:
         claims: Any = orjson.loads(payload)
         version = claims.get("v") if isinstance(claims, dict) else None
@@ -251,5 +256,5 @@ def _link(token: str, claims: _Claims) -> Link:
     return Link(link_id(token), claims.sub, claims.grant, claims.exp, holder, token, claims.task)
 
 
-def _invalid(why: str) -> Refusal:
-    return Refusal(Code.CHAIN_INVALID, f"the chain is not valid: {why}", "ask for a new chain")
+def _invalid(why: str, kind: type[Refusal] = Refusal) -> Refusal:
+    return kind(Code.CHAIN_INVALID, f"the chain is not valid: {why}", "ask for a new chain")

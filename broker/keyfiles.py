@@ -69,7 +69,10 @@ def read_public_keys(path: Path) -> list[Ed25519PublicKey]:
 
 
 def read_private_key(path: Path) -> Ed25519PrivateKey:
-    data = read_file(path, "private key", MAX_KEY_BYTES)
+    return parse_private_key(read_file(path, "private key", MAX_KEY_BYTES), str(path))
+
+
+def parse_private_key(data: bytes, source: str) -> Ed25519PrivateKey:
     key: object
     try:
         if b"OPENSSH PRIVATE KEY" in data:
@@ -79,7 +82,7 @@ def read_private_key(path: Path) -> Ed25519PrivateKey:
     except _BAD_KEY:
         key = None
     if not isinstance(key, Ed25519PrivateKey):
-        reason = f"{path} is not an unencrypted Ed25519 private key"
+        reason = f"{source} is not an unencrypted Ed25519 private key"
         raise ExeatError(reason, "give the file that `exeat key new` wrote, not its .pub")
     return key
 
@@ -96,8 +99,8 @@ def read_unverified_links(path: Path) -> list[str]:
     match content:
         case {"version": int(version)} if version > CHAIN_FILE_VERSION:
             raise NewerFormat(str(path), version, CHAIN_FILE_VERSION)
-        case {"version": 1, "links": list(links)} if all(isinstance(each, str) for each in links):
-            return links
+        case {"version": 1, "links": [_, *_] as links} if all(map(_is_token, links)):
+            return list(links)
     raise ExeatError(f"{path} is not a chain file", "`exeat delegate` writes one")
 
 
@@ -112,8 +115,12 @@ def read_file(path: Path, what: str, limit: int) -> bytes:
     return data
 
 
+def _is_token(value: object) -> bool:
+    return isinstance(value, str) and value.isascii() and value.count(".") == 2
+
+
 def _from_json(content: dict[str, Any], source: str) -> list[Ed25519PublicKey]:
-    listed = content["keys"] if "keys" in content else [content] if "kty" in content else None
+    listed = [content] if "kty" in content else content.get("keys")
     if not isinstance(listed, list) or not all(isinstance(jwk, dict) for jwk in listed):
         raise ExeatError(f"{source} is neither a JWK nor a JWKS")
     if any("d" in jwk for jwk in listed):

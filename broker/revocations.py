@@ -1,17 +1,18 @@
-"""Revoked paths: kept in SQLite, changed from the command line, and read by every sidecar."""
+"""Revoked paths and links: kept in SQLite, changed from the command line, read by every sidecar."""
 
 import sqlite3
 import time
-from contextlib import ExitStack, closing
+from collections.abc import Iterable, Mapping
+from contextlib import closing
+from dataclasses import dataclass
 from pathlib import Path
 from re import fullmatch
+from typing import Literal
 
+from broker.acts import record_act
+from broker.chains import LOCAL_ISSUER, Chain
 from broker.database import connect, explained, open_database, transaction
 from broker.home import private_folder
-from broker.minting import LOCAL_ISSUER
-from broker.records import encode
-from broker.segments import Segments
-from broker.writers import Writer
 from policies.errors import ExeatError
 from policies.model import NAME_PATTERN
 
@@ -21,11 +22,53 @@ MIGRATIONS = (
         issuer TEXT, project TEXT, kind TEXT, subject TEXT, time REAL NOT NULL,
         PRIMARY KEY (issuer, project, kind, subject)) WITHOUT ROWID
     """,
+    # A sidecar from before this step would pass over a revoked link. Now it refuses the file.
+    """
+    ALTER TABLE revocations ADD COLUMN agent TEXT NOT NULL DEFAULT '';
+    ALTER TABLE revocations ADD COLUMN revoked_by TEXT NOT NULL DEFAULT '';
+    UPDATE revocations SET agent = subject
+    """,
 )
 _ROW = "(issuer, project, kind, subject) = (?, ?, 'path', ?)"
 
-type Revoked = dict[tuple[str, str], tuple[str, ...]]
-"""By issuer and project, each revoked path with a final slash."""
+
+@dataclass(frozen=True, slots=True)
+class Revocation:
+    issuer: str
+    project: str
+    kind: Literal["path", "link"]
+    subject: str  # the path, or the link's id
+    agent: str  # the path; of a link, only a label, and empty if it was not known
+    time: float
+    by: str
+
+
+@dataclass(frozen=True, slots=True)
+class Revoked:
+    """The list, arranged for the gate to ask on every request."""
+
+    paths: Mapping[tuple[str, str], frozenset[str]]  # by issuer and project
+    links: frozenset[str]
+
+    @classmethod
+    def of(cls, revocations: Iterable[Revocation]) -> "Revoked":
+        paths: dict[tuple[str, str], set[str]] = {}
+        links = set()
+        for each in revocations:
+            if each.kind == "link":
+                links.add(each.subject)
+            else:
+                paths.setdefault((each.issuer, each.project), set()).add(each.subject)
+        return cls({key: frozenset(value) for key, value in paths.items()}, frozenset(links))
+
+    def __bool__(self) -> bool:
+        return bool(self.paths or self.links)
+
+    def covers(self, chain: Chain) -> bool:
+        paths = self.paths.get((chain.issuer, chain.project))
+        if paths and not paths.isdisjoint(chain.paths):
+            return True
+        return bool(self.links) and not self.links.isdisjoint([link.id for link in chain.links])
 
 
 def open_revocations(home: Path) -> sqlite3.Connection:
@@ -33,34 +76,34 @@ def open_revocations(home: Path) -> sqlite3.Connection:
     return open_database(private_folder(home) / "revocations.db", MIGRATIONS, journal_mode="DELETE")
 
 
-def read_revocations(home: Path) -> Revoked:
+def list_revocations(home: Path) -> list[Revocation]:
     """Opens the file anew, so that one that has gone is an error and never an empty list."""
-    paths: dict[tuple[str, str], list[str]] = {}
     with closing(connect(home / "revocations.db", len(MIGRATIONS))) as db:
-        query = "SELECT issuer, project, subject FROM revocations WHERE kind = 'path'"
-        for issuer, project, path in db.execute(query):
-            paths.setdefault((issuer, project), []).append(f"{path}/")
-    return {key: tuple(prefixes) for key, prefixes in paths.items()}
+        rows = db.execute(
+            "SELECT issuer, project, kind, subject, agent, time, revoked_by"
+            " FROM revocations ORDER BY time"
+        )
+        return [Revocation(*row) for row in rows]
+
+
+def read_revocations(home: Path) -> Revoked:
+    return Revoked.of(list_revocations(home))
 
 
 def revoke(home: Path, project: str, path: str, *, by: str, issuer: str = LOCAL_ISSUER) -> bool:
     """Cut off `path` and all below it. Returns False if it was revoked already."""
     if not all(fullmatch(NAME_PATTERN, name) for name in path.split("/")):
         raise ExeatError(f"{path[:80]!r} is not an agent's path", "write it like lead/reviewer")
-    with (
-        explained(f"revoke {path} in {home}"),
-        closing(open_revocations(home)) as db,
-        transaction(db),
-    ):
-        added = db.execute(
-            "INSERT OR IGNORE INTO revocations (issuer, project, kind, subject, time)"
-            " VALUES (?, ?, 'path', ?, ?)",
-            (issuer, project, path, time.time()),
-        ).rowcount
-    if added:  # recorded afterwards, since a broken journal must not keep an agent running
-        with explained(f"record that {path} is now revoked"):
-            _record(home, "revoke", issuer, project, path, by)
-    return bool(added)
+    return _add(home, Revocation(issuer, project, "path", path, path, time.time(), by))
+
+
+def revoke_link(
+    home: Path, project: str, link: str, *, by: str, issuer: str = "", agent: str = ""
+) -> bool:
+    """Cut off every chain that has this link, for good. All but the id is only a label."""
+    if not fullmatch("[0-9a-f]{64}", link):
+        raise ExeatError(f"{link[:80]!r} is not a link's id", "`exeat chain show` prints them")
+    return _add(home, Revocation(issuer, project, "link", link, agent, time.time(), by))
 
 
 def unrevoke(home: Path, project: str, path: str, *, by: str, issuer: str = LOCAL_ISSUER) -> bool:
@@ -69,16 +112,28 @@ def unrevoke(home: Path, project: str, path: str, *, by: str, issuer: str = LOCA
     with explained(f"restore {path} in {home}"), closing(open_revocations(home)) as db:
         if not db.execute(f"SELECT 1 FROM revocations WHERE {_ROW}", row).fetchall():
             return False
-        _record(home, "unrevoke", issuer, project, path, by)  # first: no access goes unrecorded
+        # First, so that no access goes unrecorded.
+        record_act(
+            home, "unrevoke", {"issuer": issuer, "project": project, "agent": path, "by": by}
+        )
         db.execute(f"DELETE FROM revocations WHERE {_ROW}", row)
     return True
 
 
-def _record(home: Path, act: str, issuer: str, project: str, path: str, by: str) -> None:
-    record = {"type": act, "time": time.time(), "issuer": issuer, "project": project}
-    with ExitStack() as stack:
-        writer = stack.enter_context(closing(Writer(home)))
-        segments = stack.enter_context(closing(Segments(home, writer.id, time.time)))
-        segment = segments.start()
-        stack.callback(segments.finish, segment)
-        segment.append([encode(record | {"agent": path, "by": by})])
+def _add(home: Path, new: Revocation) -> bool:
+    with (
+        explained(f"revoke {new.subject} in {home}"),
+        closing(open_revocations(home)) as db,
+        transaction(db),
+    ):
+        added = db.execute(
+            "INSERT OR IGNORE INTO revocations"
+            " (issuer, project, kind, subject, agent, time, revoked_by) VALUES (?,?,?,?,?,?,?)",
+            (new.issuer, new.project, new.kind, new.subject, new.agent, new.time, new.by),
+        ).rowcount
+    if added:  # recorded afterwards, since a broken journal must not keep an agent running
+        about = {"issuer": new.issuer, "project": new.project, "agent": new.agent, "by": new.by}
+        link = {"link": new.subject} if new.kind == "link" else {}
+        with explained(f"record that {new.subject} is now revoked"):
+            record_act(home, "revoke", about | link)
+    return bool(added)

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, fields
+from pathlib import Path
 from typing import Any
 
 from broker import audit
@@ -33,21 +34,26 @@ def load_config(path: str | os.PathLike[str] | None = None) -> Config:
 
 def check(
     config: Config,
-    agent: str,
+    agent: str | None,
     method: str,
     url: str,
     *,
     task: str | None = None,
     secrets: Sequence[str] = (),
     push: Sequence[str] = (),
+    chain: str | os.PathLike[str] | None = None,
+    key: str | os.PathLike[str] | None = None,
 ) -> Answer:
-    """What `exeat check` answers. Nothing is looked up, sent or recorded."""
+    """What `exeat check` answers, for `agent` or a `chain` file. No request is sent or recorded."""
+    from exeat.identity import Identity
     from exeat.inquiry import judge
 
+    chain_file, key_file = (None if each is None else Path(each) for each in (chain, key))
+    identity = Identity.of(config, agent, task, chain_file, key_file)
     secrets, push = ([each] if isinstance(each, str) else each for each in (secrets, push))
     with ThreadPoolExecutor(1) as thread:  # the caller's own thread may be running an event loop
         asked = thread.submit(
-            judge, config, state_home(), agent, method, url, task=task, secrets=secrets, push=push
+            judge, config, state_home(), identity, method, url, secrets=secrets, push=push
         )
     if refusal := asked.result().refusal:
         return Answer(

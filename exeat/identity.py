@@ -1,20 +1,22 @@
 """Who a command acts as: an agent of the configuration, or the holder of a chain file."""
 
+import hashlib
 import time
 from abc import ABC, abstractmethod
 from pathlib import Path
 
-from broker.chains import LOCAL_ISSUER, Chain, verify_chain
+from broker.chains import Chain
+from broker.issuers import verify_presented
 from broker.keyfiles import read_private_key, read_unverified_links
 from broker.keys import local_key
 from broker.minting import Held, add_task, mint_held
 from exeat.config import Config
-from policies.errors import ExeatError
+from exeat.home import state_home
+from exeat.terminal import note
+from policies.errors import Code, ExeatError, Refusal
 
 
 class Identity(ABC):
-    name: str
-    """The configured agent's name, or the path on the chain file."""
     task: str | None
     renewable: bool
     """Whether holding it again gives a later expiry."""
@@ -33,18 +35,47 @@ class Identity(ABC):
             return _Configured(config.choose_agent(agent), task)
         if agent is not None:
             raise ExeatError("--agent and --chain each say who is acting", "give only one")
-        return _Presented(chain, key, task)
+        return _Presented(config, chain, key, task)
+
+    @property
+    @abstractmethod
+    def name(self) -> str:
+        """The configured agent's. For a chain, a folder's name that no other agent can have."""
 
     @abstractmethod
     def hold(self, config: Config, home: Path, now: float | None = None) -> Held:
-        """The chain under `config`. Call it again to renew, and after each reload."""
+        """The chain under `config`. Call it again to renew, and after each reload.
+
+        A chain file that was held once and no longer verifies comes back expired, with no error:
+        a reload that fails changes nothing, and would leave it in force. While it stands, the same
+        object comes back. It may wait a few seconds for an issuer's JWKS.
+        """
+
+
+def admit(links: list[str], config: Config, home: Path, now: float) -> Chain:
+    """All that can be checked of a chain file without its holder's key."""
+    chain = verify_presented(links, config.issuers, home, now)
+    if chain.project != config.project:
+        raise Refusal(
+            Code.CHAIN_INVALID,
+            f"the chain is for the project {chain.project[:80]}, and this is {config.project}",
+            "use that project's configuration; across machines, set the same `project:` in both",
+        )
+    if undefined := sorted(chain.secrets - config.secrets.keys()):
+        reason = f"the chain has the secret {undefined[0]}, which the configuration does not define"
+        raise Refusal(Code.CHAIN_INVALID, reason, "define it, or ask for a chain without it")
+    return chain
 
 
 class _Configured(Identity):
     renewable = True
 
     def __init__(self, name: str, task: str | None) -> None:
-        self.name, self.task = name, task
+        self._name, self.task = name, task
+
+    @property
+    def name(self) -> str:
+        return self._name
 
     def hold(self, config: Config, home: Path, now: float | None = None) -> Held:
         return mint_held(home, config.project, config.agents, self.name, self.task, now)
@@ -53,17 +84,39 @@ class _Configured(Identity):
 class _Presented(Identity):
     renewable = False
 
-    def __init__(self, chain: Path, key: Path | None, task: str | None) -> None:
-        self._links = read_unverified_links(chain)
+    def __init__(self, config: Config, file: Path, key: Path | None, task: str | None) -> None:
+        self.task = task
+        self._config = config
+        self._links = read_unverified_links(file)
         self._key = read_private_key(key) if key else None
-        self.name, self.task = chain.stem, task
+        self._held: Held | None = None
+        self._ended: Held | None = None
+
+    @property
+    def name(self) -> str:
+        """A sandbox's home goes by it, so it is given only to the holder of the key."""
+        chain = (self._held or self._prove(self._config, state_home(), time.time())).chain
+        path = chain.paths[len(self._links) - 1]
+        digest = hashlib.sha256(f"{chain.issuer}:{path}".encode()).hexdigest()
+        return f"{path.rpartition('/')[2]}@{digest[:16]}"
 
     def hold(self, config: Config, home: Path, now: float | None = None) -> Held:
         now = time.time() if now is None else now
-        chain: Chain = verify_chain(
-            self._links, {LOCAL_ISSUER: [local_key(home, "issuer").public_key()]}, now
-        )
-        if chain.project != config.project:
-            raise ExeatError(f"the chain is for the project {chain.project}")
-        held = Held(chain, self._key or local_key(home, "holder"))
+        if self._held is None:
+            self._held = self._prove(config, home, now)
+            return self._held
+        try:
+            issuer = admit(self._links, config, home, now).issuer
+            if issuer != self._held.chain.issuer:
+                raise ExeatError(f"its issuer is now called {issuer}", "start it again")
+        except ExeatError as error:
+            if self._ended is None:
+                note(f"{self._held.chain.path} is cut off: {error}")
+                self._ended = Held(self._held.chain.ended(now), self._held.key)
+            return self._ended
+        self._ended = None
+        return self._held
+
+    def _prove(self, config: Config, home: Path, now: float) -> Held:
+        held = Held(admit(self._links, config, home, now), self._key or local_key(home, "holder"))
         return held if self.task is None else add_task(held, config.agents, self.task, None, now)

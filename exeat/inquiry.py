@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from broker.minting import mint
 from exeat.config import Config
+from exeat.identity import Identity
 from exeat.revoked import Revocations
 from exeat.spelling import suggest
-from policies.errors import Code, ExeatError, Refusal
+from policies.errors import ExeatError
 from policies.policy import Policy
 from sidecar.explain import Explanation, explain
 
@@ -17,11 +17,10 @@ from sidecar.explain import Explanation, explain
 def judge(
     config: Config,
     home: Path,
-    agent: str | None,
+    identity: Identity,
     method: str,
     url: str,
     *,
-    task: str | None = None,
     secrets: Sequence[str] = (),
     push: Sequence[str] = (),
 ) -> Explanation:
@@ -30,14 +29,11 @@ def judge(
         if name not in config.secrets:  # not repeated, since it may be a secret's value
             hint = suggest(name, config.secrets, "secrets defined")
             raise ExeatError("that is not the name of a secret in the configuration", hint)
-    chain = mint(home, config.project, config.agents, config.choose_agent(agent), task)
+    chain = identity.hold(config, home).chain
     policy = Policy.load(config.policy, home / "cache")
     explanation = asyncio.run(
         explain(policy, chain, config.secrets, config.upstream, method, url, secrets, push)
     )
-    if revoked := Revocations(home).covering(config.project, chain.path):
-        hint = f"exeat revoke --undo --agent {revoked}"
-        return replace(
-            explanation, refusal=Refusal(Code.CHAIN_REVOKED, f"{revoked} is revoked", hint)
-        )
+    if refusal := Revocations(home).refusal(chain, list(map(config.agent_path, config.agents))):
+        return replace(explanation, refusal=refusal)
     return explanation

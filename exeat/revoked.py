@@ -2,22 +2,43 @@
 
 from pathlib import Path
 
+from broker.chains import LOCAL_ISSUER, Chain
 from broker.database import explained
-from broker.minting import LOCAL_ISSUER
-from broker.revocations import read_revocations
+from broker.revocations import Revocation, Revoked, list_revocations, open_revocations
+from policies.errors import Code, Refusal
 
 
 class Revocations:
     """A snapshot. Unlike a sidecar's, it is empty where nothing has run yet."""
 
     def __init__(self, home: Path) -> None:
+        self.all: list[Revocation] = []
         with explained(f"read the revocations in {home}"):
-            self._revoked = read_revocations(home) if (home / "revocations.db").exists() else {}
+            if (home / "revocations.db").exists():
+                open_revocations(home).close()  # which brings an older file up to date
+                self.all = list_revocations(home)
+        self._revoked = Revoked.of(self.all)
 
     def paths(self, project: str, issuer: str = LOCAL_ISSUER) -> list[str]:
-        return sorted(path.removesuffix("/") for path in self._revoked.get((issuer, project), ()))
+        return sorted(self._revoked.paths.get((issuer, project), ()))
 
     def covering(self, project: str, path: str, issuer: str = LOCAL_ISSUER) -> str | None:
         """The revoked path nearest the root that is `path` or an ancestor of it."""
         revoked = self.paths(project, issuer)
         return next((each for each in revoked if f"{path}/".startswith(f"{each}/")), None)
+
+    def cause(self, chain: Chain, depth: int | None = None) -> str | None:
+        """What is revoked among the first `depth` links, or all: a path, or `the link …`."""
+        for link, path in list(zip(chain.links, chain.paths, strict=True))[:depth]:
+            if path in self._revoked.paths.get((chain.issuer, chain.project), ()):
+                return path
+            if link.id in self._revoked.links:
+                return f"the link {link.id[:12]} of {path}"
+        return None
+
+    def refusal(self, chain: Chain, restorable: list[str]) -> Refusal | None:
+        if not (cause := self.cause(chain)):
+            return None
+        undo = chain.issuer == LOCAL_ISSUER and cause in restorable
+        hint = f"exeat revoke --undo --agent {cause}" if undo else "see `exeat revoke list`"
+        return Refusal(Code.CHAIN_REVOKED, f"{cause} is revoked", hint)

@@ -34,9 +34,20 @@ COMMANDS = {
     "serve": Command("serve", "Run the sidecar alone, for a sandbox of your own"),
     "check": Command("check", "Explain, link by link, whether a request would be allowed"),
     "budget": Command("budget", "Show what each agent has spent"),
+    "budget grant": Command("grant", "Top up an agent's budget for its present window"),
+    "approvals": Command("approvals", "List the requests that wait for a person"),
+    "approvals list": Command("approvals", "The same"),
+    "approvals show": Command("approvals_show", "Show one waiting request whole"),
+    "approvals approve": Command("approve", "Let a waiting request go, once or for a time"),
+    "approvals deny": Command("deny", "Refuse a waiting request, or end an approval"),
     "audit": Command("audit", "List the recorded requests"),
     "audit verify": Command("verify", "Prove that the audit log is whole"),
-    "revoke": Command("revoke", "Cut off an agent and its descendants, or undo that"),
+    "delegate": Command("delegate", "Sign a narrower chain for another holder's key"),
+    "chain show": Command("chain_show", "Draw the agents, with their rights and budgets"),
+    "key new": Command("key_new", "Make a key pair for a chain's holder", takes_config=False),
+    "key show": Command("key_show", "Print this machine's public keys", takes_config=False),
+    "revoke": Command("revoke", "Cut off an agent or a link, with its descendants"),
+    "revoke list": Command("revoke_list", "List what is revoked"),
     "trust": Command("trust", "Accept a configuration that a sandbox could have written"),
     "doctor": Command("doctor", "Check this machine and the configuration"),
 }
@@ -114,13 +125,16 @@ def _dispatch(words: list[str]) -> int:
 
             print(f"exeat {__version__}")
         case [] | ["--help" | "-h" | "help", *_]:
-            rows = (f"  {name:<14}{command.summary}" for name, command in COMMANDS.items())
+            rows = (f"  {name:<19}{command.summary}" for name, command in COMMANDS.items())
             print(_OVERVIEW.format(commands="\n".join(rows)), end="")
         case [option, *_] if option.startswith("-"):
             raise ExeatError(
                 "options follow the command",
                 "write the command first, as in `exeat audit verify -c FILE`",
             )
+        case [group, *_] if members := [name for name in COMMANDS if name.startswith(f"{group} ")]:
+            choices = " or ".join(f"`exeat {name}`" for name in members)
+            raise ExeatError(f"`exeat {group}` needs a second word", f"use {choices}")
         case _:
             raise ExeatError(
                 f"{words[0]!r} is not a command", suggest(words[0], COMMANDS, "commands")

@@ -5,13 +5,13 @@ recorded, so it can't know whether the budget will last or where a name resolves
 """
 
 import argparse
-import json
 from typing import Any
 
-from exeat.cli.options import add_agent
+from exeat.cli.options import add_identity, identity_from
 from exeat.config import load
 from exeat.home import state_home
 from exeat.inquiry import judge
+from exeat.rights import written
 from exeat.summary import for_the_operator
 from exeat.terminal import note, paint, printable
 
@@ -20,11 +20,12 @@ EXAMPLES = """\
   exeat check --agent lead --secret github POST https://api.github.com/repos/acme/app/pulls
   exeat check --agent lead --push refs/heads/main POST https://github.com/acme/app.git
   exeat check --agent lead CONNECT tcp://db.internal:5432
+  exeat check --chain ci.chain --key ci.key GET https://api.github.com/repos/acme/app
 """
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_agent(parser)
+    add_identity(parser)
     repeatable: dict[str, Any] = {"action": "append", "default": []}
     parser.add_argument(
         "--secret", metavar="NAME", help="as if it carried this secret's placeholder", **repeatable
@@ -40,8 +41,9 @@ def run(args: argparse.Namespace) -> int:
     config = load(args.config)
     for warning in config.warnings:
         note(f"warning: {warning}")
-    asked = {"task": args.task, "secrets": args.secret, "push": args.push}
-    explanation = judge(config, state_home(), args.agent, args.method, args.url, **asked)
+    asked = {"secrets": args.secret, "push": args.push}
+    identity = identity_from(args, config)
+    explanation = judge(config, state_home(), identity, args.method, args.url, **asked)
 
     print(paint(printable(explanation.request), "bold"))
     width = max((len(link.agent) for link in explanation.links), default=0)
@@ -49,8 +51,7 @@ def run(args: argparse.Namespace) -> int:
         mark = paint("yes", "green") if link.allow else paint("no ", "red")
         print(f"  {mark}  {link.agent:<{width}}  {link.summary}")
         for place, rule in link.rules.items():
-            written = _flow(rule.model_dump(mode="json", exclude_defaults=True))
-            print(f"{'':<{width + 9}}{paint(printable(f'{place}: {written}'), 'dim')}")
+            print(f"{'':<{width + 9}}{paint(printable(f'{place}: {written(rule)}'), 'dim')}")
     if not (refusal := explanation.refusal):
         print(paint("allow", "green"))
         return 0
@@ -60,12 +61,3 @@ def run(args: argparse.Namespace) -> int:
     if refusal.hint:
         print(f"  hint: {printable(for_the_operator(refusal.hint))}")
     return 1
-
-
-def _flow(value: Any) -> str:
-    """On one line, much as it is written in the file."""
-    if isinstance(value, dict):
-        return "{" + ", ".join(f"{key}: {_flow(item)}" for key, item in value.items()) + "}"
-    if isinstance(value, list):
-        return "[" + ", ".join(map(_flow, value)) + "]"
-    return value if isinstance(value, str) and value[:1] not in "*[" else json.dumps(value)

@@ -1,0 +1,48 @@
+"""Print public keys: by default, the one with which this machine holds chains.
+
+--issuer gives the key that signs this machine's chains, for another machine's `issuers:`.
+"""
+
+import argparse
+import json
+from pathlib import Path
+
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
+
+from broker import keyfiles
+from broker.keys import local_key
+from exeat.home import state_home
+
+EXAMPLES = """\
+  exeat key show
+  exeat key show --issuer > laptop.pub
+  exeat key show --issuer --format jwks previous.pub > jwks.json
+"""
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    option = parser.add_argument
+    option("files", nargs="*", type=Path, metavar="FILE", help="a private or a public key")
+    option("--issuer", action="store_true", help="this machine's issuer key")
+    option("--format", choices=("text", "pem", "jwks"), default="text", type=str.lower)
+
+
+def run(args: argparse.Namespace) -> int:
+    found = [key for path in args.files for key in _public_in(path)]
+    if args.issuer or not args.files:
+        found.insert(0, local_key(state_home(), "issuer" if args.issuer else "holder").public_key())
+    if args.format == "jwks":
+        print(json.dumps(keyfiles.to_jwks(found), indent=2))
+        return 0
+    for key in found:
+        print(
+            keyfiles.public_pem(key).strip() if args.format == "pem" else keyfiles.public_text(key)
+        )
+    return 0
+
+
+def _public_in(path: Path) -> list[Ed25519PublicKey]:
+    data = keyfiles.read_file(path, "key", keyfiles.MAX_KEY_BYTES)
+    if b"PRIVATE KEY" in data:
+        return [keyfiles.parse_private_key(data, str(path)).public_key()]
+    return keyfiles.parse_public_keys(data, str(path))
