@@ -30,11 +30,19 @@ _SHORTEST_SECRET = 8  # a shorter value turns up in other variables by chance
 
 
 def sandbox_spec(
-    config: Config, agent: str, mount_options: Iterable[str], home: Path, environ: Mapping[str, str]
+    config: Config,
+    agent: str,
+    mount_options: Iterable[str],
+    home: Path,
+    environ: Mapping[str, str],
+    key: Path | None = None,
 ) -> SandboxSpec:
     """The working folder is left out, and `workspace` is None, if it is no place to share."""
     folder = Path.cwd()
-    secrets = {real(path): what for path, what in _secret_paths(config, home, environ).items()}
+    hidden = _secret_paths(config, home, environ)
+    if key:
+        hidden[key.absolute()] = "the key of the chain's holder"
+    secrets = {real(path): what for path, what in hidden.items()}
     for path, what in secrets.items():
         if within(folder, path):
             raise ExeatError(f"the working folder is inside {what}", "run it from somewhere else")
@@ -53,7 +61,7 @@ def sandbox_spec(
         workspace,
         tuple(mounts.values()),
         search_path=tuple(Path(entry) for entry in entries if entry.startswith("/")),
-        hidden=tuple(_secret_paths(config, home, environ)),
+        hidden=tuple(hidden),
         read_only=(*governing_paths(config), folder / DEFAULT_FILE, *_installation()),
     )
 

@@ -12,9 +12,10 @@ from typing import Any, Self
 from broker.chains import Chain
 from broker.config import AgentConfig
 from broker.local import LocalBroker
-from broker.minting import mint
+from broker.minting import Held, mint_held
 from exeat.config import Config
 from exeat.home import state_home
+from exeat.identity import Identity
 from exeat.launcher import launched_by
 from exeat.summary import summarise
 from exeat.terminal import note
@@ -31,6 +32,7 @@ from tokenizer.placeholders import Placeholders
 from tokenizer.store import SecretStore
 
 RENEWAL_CHECK = 0.25  # seconds; a timer would not count the time that a laptop slept
+ISSUER_CHECK = 1  # seconds between looks at whether a chain file is still trusted
 
 
 class Session:
@@ -40,7 +42,8 @@ class Session:
         self,
         config: Config,
         home: Path,
-        agent: str,
+        identity: Identity,
+        held: Held,
         policy: Policy,
         broker: LocalBroker,
         caller: Caller,
@@ -53,7 +56,8 @@ class Session:
         self.placeholders = caller.placeholders
         self.chain: Chain = caller.chain
         self.sidecar = Sidecar(broker, policy, authority, config.upstream, config.limits, engine)
-        self._agent = agent
+        self._identity = identity
+        self._held = held
         self._policy = policy
         self._broker = broker
         self._caller = caller
@@ -65,26 +69,32 @@ class Session:
         cls,
         config: Config,
         *,
-        agent: str | None,
+        identity: Identity | None = None,
+        agent: str | None = None,
         task: str | None = None,
         engine: EngineName = "auto",
         runtime: str = "none",
         renew: bool = False,
     ) -> AsyncIterator[Self]:
         """On the way out, open requests are cut off, and the ledger and journal are settled."""
-        home, agent = state_home(), config.choose_agent(agent)
+        home, identity = state_home(), identity or Identity.of(config, agent, task)
         policy = _admit(config, home)
         for warning in config.warnings:
             note(f"warning: {warning}")
-        chain = mint(home, config.project, config.agents, agent, task)
+        held = identity.hold(config, home)
+        chain = held.chain
         with closing(SecretStore(config.secrets, os.environ)) as store:
             placeholders = Placeholders(store)
             for warning in await placeholders.issue(sorted(chain.secrets)):
                 note(f"warning: {warning}")
             caller = Caller(os.urandom(6).hex(), chain, placeholders, launched_by(), runtime)
-            async with LocalBroker(home, store) as broker:
-                session = cls(config, home, agent, policy, broker, caller, engine)
-                renewal = asyncio.create_task(session._keep_renewed()) if renew else None
+            async with LocalBroker(home, store, approvals=config.approvals) as broker:
+                session = cls(config, home, identity, held, policy, broker, caller, engine)
+                renewal = None
+                if not identity.renewable:
+                    renewal = asyncio.create_task(session._keep_verified())
+                elif renew:
+                    renewal = asyncio.create_task(session._keep_renewed())
                 try:
                     yield session
                 finally:
@@ -109,7 +119,7 @@ class Session:
     async def reload(self, config: Config) -> None:
         """Switch to `config` all at once, or raise and change nothing."""
         policy = await asyncio.to_thread(_admit, config, self.home)
-        self._switch(config, policy)
+        self._switch(config, policy, await asyncio.to_thread(self._hold, config))
         for warning in config.warnings:
             note(f"warning: {warning}")
         # Only now, so that a secret that can't be read never keeps a wider policy in force.
@@ -122,8 +132,8 @@ class Session:
                 note(f"warning: {warning}")
 
     def standing(self) -> str:
-        if self._agent not in self.config.agents:
-            return f"it no longer has the agent {self._agent}, so every request is refused"
+        if self._is_gone(self.config):
+            return f"it no longer has the agent {self._identity.name}, so every request is refused"
         return f"serving {self.chain.path} under policy {self._policy.revision}"
 
     def refusal_summary(self) -> str:
@@ -131,12 +141,21 @@ class Session:
         caller = self._caller
         return summarise(caller.refusals, caller.refused, ad_hoc=self.config.path is None)
 
-    def _switch(self, config: Config, policy: Policy) -> None:
-        agents = config.agents if self._agent in config.agents else self._with_no_rights()
-        now = time.time()
-        chain = mint(self.home, config.project, agents, self._agent, self.chain.task, now)
+    def _is_gone(self, config: Config) -> bool:
+        return self._identity.renewable and self._identity.name not in config.agents
+
+    def _hold(self, config: Config) -> Held:
+        if not self._is_gone(config):
+            return self._identity.hold(config, self.home)
+        agents = self._with_no_rights()
+        return mint_held(self.home, config.project, agents, self._identity.name, self.chain.task)
+
+    def _switch(self, config: Config, policy: Policy, held: Held) -> None:
+        chain, now = held.chain, time.time()
         self.sidecar.reconfigure(policy, config.upstream, config.limits, {self._caller: chain})
         self._broker.secrets.reconfigure(config.secrets)
+        self._broker.reconfigure(config.approvals)
+        self._held = held
         self.config, self._policy, self.chain, self._minted_at = config, policy, chain, now
 
     def _with_no_rights(self) -> Mapping[str, AgentConfig]:
@@ -152,12 +171,21 @@ class Session:
             if time.time() < (self._minted_at + self.chain.expires_at) / 2:
                 continue
             try:
-                self._switch(self.config, self._policy)
+                self._switch(self.config, self._policy, self._hold(self.config))
                 failing = False
             except ExeatError as error:
                 if not failing:
                     note(f"can't renew the chain, and will keep trying: {error}")
                 failing = True
+
+    async def _keep_verified(self) -> None:
+        """A chain file stops working when its issuer's key is withdrawn."""
+        while True:
+            await asyncio.sleep(ISSUER_CHECK)
+            config = self.config
+            held = await asyncio.to_thread(self._hold, config)
+            if held is not self._held and config is self.config:
+                self._switch(config, self._policy, held)
 
 
 def run_loop[T](main: Coroutine[Any, Any, T]) -> T:

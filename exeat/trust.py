@@ -79,10 +79,17 @@ def accept(digests: dict[Path, str], home: Path) -> None:
         record.accepted |= {str(path): digest for path, digest in digests.items()}
 
 
+def once_writable(home: Path) -> list[Path]:
+    """The folders that some sandbox has been able to write."""
+    with _record(home) as record:
+        return [Path(name) for name in record.runs]
+
+
 def governing_paths(config: Config) -> list[Path]:
     """The files and folders that decide what a sandbox may do."""
     proxy = config.upstream.proxy
     paths = [config.path, *config.policy.rego, config.upstream.ca_file, proxy and proxy.ca_file]
+    paths += [path for issuer in config.issuers.values() for path in issuer.files]
     return [path.absolute() for path in paths if path]
 
 

@@ -12,6 +12,7 @@ from contextlib import closing
 from pathlib import Path
 
 from exeat.admission import sandbox_spec, sandbox_variables
+from exeat.cli.options import add_identity, identity_from
 from exeat.config import Config, load
 from exeat.config.model import DEFAULT_FILE
 from exeat.environment import (
@@ -22,6 +23,7 @@ from exeat.environment import (
     write_trust_files,
 )
 from exeat.home import state_home
+from exeat.identity import Identity
 from exeat.links import real, within_any
 from exeat.runtimes.base import Command, Sandbox
 from exeat.runtimes.registry import DEFAULT_RUNTIME, find_runtime
@@ -40,16 +42,17 @@ _TRUST_INSIDE = TrustFiles.inside(Path("/etc/exeat-ca"))
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s (--agent NAME | --allow HOST) [options] -- COMMAND [ARG ...]"
+    parser.usage = (
+        "%(prog)s (--agent NAME | --chain FILE | --allow HOST) [options] -- COMMAND [ARG ...]"
+    )
     add = parser.add_argument
-    add("--agent", metavar="NAME", help="whose rights the command has")
-    add("--task", metavar="ID", help="charge an account of its own, capped by task_budget")
+    add_identity(parser)
     add(
         "--allow",
         metavar="HOST",
         action="append",
         default=[],
-        help="with no configuration: a host[:port] that may be reached (repeatable)",
+        help="with no configuration: a host[:port] or a capability, such as pypi (repeatable)",
     )
     add(
         "--mount",
@@ -82,9 +85,9 @@ def run(args: argparse.Namespace) -> int:
         raise ExeatError("there is no command to run", "put it last: exeat run … -- bash")
     runtime, config, home = find_runtime(args.runtime), _configuration(args), state_home()
     require_trusted(config, home, named=args.config)
-    agent = config.choose_agent(args.agent)
+    identity = identity_from(args, config)
     variables = sandbox_variables(config, args.env, os.environ)
-    spec = sandbox_spec(config, agent, args.mount, home, os.environ)
+    spec = sandbox_spec(config, identity.name, args.mount, home, os.environ, args.key)
     if spec.workspace is None:
         note(
             f"{Path.cwd()} holds too much to share, so the command starts in its own home, "
@@ -93,16 +96,16 @@ def run(args: argparse.Namespace) -> int:
     with sandbox_may_write(spec.writable, home), closing(runtime.create(spec)) as sandbox:
         from exeat.session import run_loop  # the sandbox is being built meanwhile
 
-        return run_loop(_serve(sandbox, config, agent, args, Command(argv, variables, {})))
+        return run_loop(_serve(sandbox, config, identity, args, Command(argv, variables, {})))
 
 
 async def _serve(
-    sandbox: Sandbox, config: Config, agent: str, args: argparse.Namespace, asked: Command
+    sandbox: Sandbox, config: Config, identity: Identity, args: argparse.Namespace, asked: Command
 ) -> int:
     from exeat.session import Session
 
     async with Session.open(
-        config, agent=agent, task=args.task, engine=args.engine, runtime=args.runtime, renew=False
+        config, identity=identity, engine=args.engine, runtime=args.runtime, renew=False
     ) as session:
         files = _trust_files(session.ca_pem, config)
         listeners = await sandbox.listeners()
@@ -112,6 +115,7 @@ async def _serve(
             **client_environment(
                 "http://{}:{}".format(*listeners.proxy.getsockname()), _TRUST_INSIDE
             ),
+            **config.client_settings(link.grant for link in session.chain.links),
             **git_environment(session.secrets, session.placeholders.of),
             **asked.environment,
             **session.placeholders.environment(),
@@ -124,14 +128,14 @@ async def _serve(
 
 
 def _configuration(args: argparse.Namespace) -> Config:
-    if not (args.allow or args.config or args.agent or os.path.lexists(DEFAULT_FILE)):
+    if not (args.allow or args.config or args.agent or args.chain or os.path.lexists(DEFAULT_FILE)):
         raise ExeatError(
             f"there is no {DEFAULT_FILE} here",
             "write one with `exeat init`, name yours with -c FILE, or do without: --allow HOST",
         )
     if not args.allow:
         return load(args.config or DEFAULT_FILE)
-    if args.config or args.agent:
+    if args.config or args.agent or args.chain:
         raise ExeatError(
             "--allow stands in for a configuration, so it can't go with --agent or -c",
             "add the host to the agent's `allow:`",
