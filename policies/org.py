@@ -16,6 +16,7 @@ from policies.errors import Code, ExeatError, Refusal
 from policies.host_functions import HOST_FUNCTIONS, READS_THE_CLOCK
 from policies.paths import folded
 from policies.questions import TUNNELS, Decision, Kind, Question, Subject
+from policies.reads import Reads, input_fields
 from policies.wasm import Instance, compile_module
 
 MAX_MESSAGES = 8
@@ -45,6 +46,7 @@ class OrgPolicy:
             kind for kind in _USUAL_PATHS if not code or re.search(rf"[.\"]{kind}\b", code)
         ]
         self.cacheable = READS_THE_CLOCK not in self._instance.host_functions
+        self.reads = Reads(input_fields(bundle.sources), not self.cacheable)
         self._check()
 
     async def narrow(self, decision: Decision, subject: Subject, question: Question) -> Decision:

@@ -10,6 +10,7 @@ import orjson
 from policies.builtin import WASM, Builtin
 from policies.config import PolicyConfig
 from policies.questions import Decision, Question, Subject
+from policies.reads import Reads
 
 if TYPE_CHECKING:
     from policies.org import OrgPolicy
@@ -22,6 +23,8 @@ class Policy:
     def __init__(self, builtin: Builtin, org: "OrgPolicy | None", revision: str) -> None:
         self.revision = revision
         """Names the Rego and its data. Grants are named by the chain."""
+        self.reads = org.reads if org else Reads()
+        """What the team's Rego reads."""
         self._builtin = builtin
         self._org = org
         self._keys = count()
