@@ -19,6 +19,7 @@ _PLAIN = re.compile(r"(?:/[\w~!$&'()*+,=:@.-]*[\w~!$&'()*+,=:@-])*+/?", re.ASCII
 _ESCAPE = re.compile(r"%([0-9A-Fa-f]{2})")
 # Control bytes end a path early in C servers; %C0 and %C1 begin overlong UTF-8 for "." and "/".
 _FORBIDDEN = re.compile(r"[\x00-\x20\x7f#?]|%00|%[Cc][01]|%[Ee]0%[89]|%[Ff]0%8|%[Uu]\w{4}")
+_STRAY_PERCENT = re.compile("%(?![0-9A-Fa-f]{2}|[Uu])")
 _DELIMITERS = "/\\;%?#"
 
 
@@ -47,7 +48,7 @@ def normalise(path: str) -> str:
     """Spell each character one way: printable ASCII bare, delimiters as they came, all else %XX."""
     if not path.isascii():
         path = quote(path, safe=bytes(range(128)), errors="surrogateescape")
-    return _ESCAPE.sub(_normalise_escape, path)
+    return _ESCAPE.sub(_normalise_escape, _STRAY_PERCENT.sub("%25", path))
 
 
 def path_pattern(text: str) -> str:

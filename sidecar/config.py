@@ -70,3 +70,7 @@ class Limits(Model):
     """For DNS, and again for the connection and its handshake."""
     idle_timeout: Seconds = 900
     """With no byte in either direction. There is no limit on a request's total time."""
+    delegation_depth: Annotated[int, Field(ge=0, le=15)] = 4
+    """Generations of sub-agents below the one that was launched."""
+    delegates: Annotated[int, Field(ge=0, le=10_000)] = 128
+    """Sub-agents alive at once below it."""

@@ -5,6 +5,7 @@ import contextlib
 import resource
 import socket
 from collections.abc import Mapping
+from dataclasses import replace
 
 from broker.chains import Chain
 from broker.interface import Broker
@@ -13,13 +14,14 @@ from policies.hosts import Endpoint
 from policies.policy import Policy
 from sidecar import admin
 from sidecar.authority import Authority
-from sidecar.caller import Caller, Entry
+from sidecar.caller import Caller
 from sidecar.config import Limits, UpstreamConfig
 from sidecar.dialler import Dialler
 from sidecar.edge.doorway import Doorway
 from sidecar.edge.tls import Terminator
 from sidecar.engines.choice import EngineName, Engines
-from sidecar.gate.phases import Gate
+from sidecar.gate.exchange import Exchange
+from sidecar.gate.phases import Desk, Gate
 from sidecar.listeners import Listeners
 
 FLUSH_SECONDS = 2  # at exit, for clients to take the last bytes of their replies
@@ -45,7 +47,7 @@ class Sidecar:
         self._policy = policy
         self._terminator = Terminator(authority)
         self._engine = engine
-        self._callers: dict[Caller, tuple[Doorway, Engines]] = {}
+        self._callers: dict[Caller, Doorway] = {}
         self._admin: list[asyncio.Server] = []
         self._reviews: set[asyncio.Task[None]] = set()
         self._clock = asyncio.create_task(self._keep_time())
@@ -56,13 +58,33 @@ class Sidecar:
         self, caller: Caller, listeners: Listeners, credential: str | None = None
     ) -> None:
         """Serve `caller` on `listeners`. With a `credential`, each client must show it."""
-        caller.standing = self._gate.stand(caller, caller.chain, self._policy)
-        entry = Entry(caller, None if credential is None else credential.encode())
         engines = Engines(self._gate, self._engine)
-        doorway = Doorway(self._gate, self._terminator, engines, entry)
-        self._callers[caller] = doorway, engines
+        doorway = Doorway(self._gate, self._terminator, engines, caller, credential)
+        self._serve(caller, doorway)
         self._note_own(listeners.proxy)
         await doorway.listen(listeners)
+
+    def delegate(self, parent: Caller, child: Caller) -> str:
+        """Serve `child` on its parent's listener. Returns the proxy password that names it."""
+        self._serve(child, self._callers[parent])
+        return self._callers[parent].keyring.issue(child)
+
+    def detach(self, caller: Caller) -> None:
+        """End a caller's requests and, if the listener is its own, those of all who share it."""
+        doorway = self._callers.pop(caller, None)
+        if doorway is None:
+            return
+        doorway.keyring.withdraw(caller)
+        caller.standing = replace(caller.standing, expires_at=0)  # its connections may outlive it
+        for exchange in list(caller.exchanges):
+            exchange.abort(Refusal(Code.CHAIN_EXPIRED, f"{caller.chain.path} has been ended"))
+        if doorway.owner is caller:
+            for other in [each for each, its in self._callers.items() if its is doorway]:
+                self.detach(other)
+            doorway.close()
+
+    def set_desk(self, desk: Desk) -> None:
+        self._gate.desk = desk
 
     def reconfigure(
         self,
@@ -80,13 +102,15 @@ class Sidecar:
         )
         standings = {
             caller: gate.stand(caller, chains.get(caller, caller.chain), policy)
-            for caller in {*self._callers, *chains}
+            for caller in self._callers
         }
         self._policy, gate.dialler, gate.limits = policy, dialler, limits
+        for caller, chain in chains.items():
+            caller.chain = chain
         for caller, standing in standings.items():
-            caller.chain, caller.standing = standing.chain, standing
-        for _, engines in () if renewal else self._callers.values():
-            engines.reset()
+            caller.standing = standing
+        for doorway in () if renewal else self._doorways:
+            doorway.engines.reset()
         self._review_all()
 
     async def serve_admin(self, sock: socket.socket) -> None:
@@ -97,28 +121,38 @@ class Sidecar:
     async def drain(self, seconds: float) -> None:
         """Take no more requests, give those under way `seconds` to end, and cut the rest."""
         self._gate.draining = True
-        for doorway, _ in self._callers.values():
+        for doorway in self._doorways:
             doorway.stop_listening()
         try:
             await self._until_idle(seconds)
         finally:
             self._clock.cancel()
-            for caller, (doorway, engines) in self._callers.items():
-                for exchange in list(caller.exchanges):
-                    exchange.abort(Refusal(Code.SHUTTING_DOWN, "the sidecar is shutting down"))
-                for stream in list(doorway.streams):
-                    stream.close()
-                engines.reset()
+            for exchange in self._exchanges:
+                exchange.abort(Refusal(Code.SHUTTING_DOWN, "the sidecar is shutting down"))
+            for doorway in self._doorways:
+                doorway.close()
             for server in self._admin:
                 server.close()
         await self._until_idle(FLUSH_SECONDS)
+
+    @property
+    def _doorways(self) -> set[Doorway]:
+        return set(self._callers.values())
+
+    @property
+    def _exchanges(self) -> list[Exchange]:
+        return [exchange for caller in self._callers for exchange in caller.exchanges]
+
+    def _serve(self, caller: Caller, doorway: Doorway) -> None:
+        caller.standing = self._gate.stand(caller, caller.chain, self._policy)
+        self._callers[caller] = doorway
 
     async def _until_idle(self, seconds: float) -> None:
         deadline = asyncio.get_running_loop().time() + seconds
         while asyncio.get_running_loop().time() < deadline and any(
             caller.exchanges
             or any(stream.owing or stream.get_write_buffer_size() for stream in doorway.streams)
-            for caller, (doorway, _) in self._callers.items()
+            for caller, doorway in self._callers.items()
         ):
             await asyncio.sleep(0.02)
 
@@ -126,20 +160,19 @@ class Sidecar:
         """One timer for all time-outs and expiries, in place of one for each request."""
         while True:
             await asyncio.sleep(1)
-            for caller, (_, engines) in self._callers.items():
-                engines.tick()
-                for exchange in list(caller.exchanges):
-                    exchange.tick()
+            for doorway in self._doorways:
+                doorway.engines.tick()
+            for exchange in self._exchanges:
+                exchange.tick()
             self._review_all()
 
     def _review_all(self) -> None:
         loop = asyncio.get_running_loop()
-        for caller in self._callers:
-            for exchange in list(caller.exchanges):
-                review = asyncio.Task(exchange.review(), loop=loop, eager_start=True)
-                if not review.done():
-                    self._reviews.add(review)
-                    review.add_done_callback(self._reviews.discard)
+        for exchange in self._exchanges:
+            review = asyncio.Task(exchange.review(), loop=loop, eager_start=True)
+            if not review.done():
+                self._reviews.add(review)
+                review.add_done_callback(self._reviews.discard)
 
     def _note_own(self, sock: socket.socket) -> None:
         if sock.family in (socket.AF_INET, socket.AF_INET6) and _in_our_network(sock):
@@ -150,8 +183,8 @@ class Sidecar:
 
     def _metrics(self) -> str:
         return self._gate.records.metrics.render(
-            connections=sum(len(doorway.streams) for doorway, _ in self._callers.values()),
-            exchanges=sum(len(caller.exchanges) for caller in self._callers),
+            connections=sum(len(doorway.streams) for doorway in self._doorways),
+            exchanges=len(self._exchanges),
         )
 
 

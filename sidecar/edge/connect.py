@@ -1,8 +1,10 @@
 """HTTP's CONNECT (RFC 9110 section 9.3.6)."""
 
+from dataclasses import replace
+
 from policies.errors import Code, Refusal
-from policies.hosts import Endpoint, parse_endpoint
-from sidecar.caller import Entry
+from policies.hosts import parse_endpoint
+from sidecar.entry import Entry, unidentified
 from sidecar.gate.messages import ReplyHead, header_block, refusal_reply
 from sidecar.gate.phases import Gate
 from sidecar.handshakes import read_request_head
@@ -13,23 +15,20 @@ MAX_CHALLENGES = 3
 _METHOD = b"CONNECT "
 
 
-async def read_target(gate: Gate, stream: Stream, entry: Entry) -> Endpoint | None:
-    """Where the client asks to go, or None if its request is not a CONNECT, and is still unread."""
+async def read_target(gate: Gate, stream: Stream, entry: Entry) -> Entry | None:
+    """Who asks to go where, or None if the request is not a CONNECT, and is still unread."""
     challenges = 0
     while await _is_connect(stream):
         try:
             head = await read_request_head(stream)
         except ConnectionAbortedError as error:
             raise Refusal(Code.MALFORMED_REQUEST, str(error)) from None
-        try:
-            entry.identify(head.headers)
-        except Refusal as refusal:
-            if (challenges := challenges + 1) > MAX_CHALLENGES:
-                raise
-            # Many clients send their credential only when asked, and on the same connection.
-            answer(stream, *refusal_reply(gate.refuse(entry, refusal, head)))
-        else:
-            return parse_endpoint(head.target.decode(errors="replace"))
+        if not (named := entry.named_by(head.headers)).keyring:
+            return replace(named, target=parse_endpoint(head.target.decode(errors="replace")))
+        if (challenges := challenges + 1) > MAX_CHALLENGES:
+            raise unidentified()
+        # Many clients send their credential only when asked, and on the same connection.
+        answer(stream, *refusal_reply(gate.refuse(entry, unidentified(), head)))
     return None
 
 

@@ -11,12 +11,13 @@ from functools import partial
 from policies.errors import Code, Refusal
 from policies.grants import AllowRule
 from policies.hosts import WEB_PORTS, Endpoint
-from sidecar.caller import Entry
+from sidecar.caller import Caller
 from sidecar.edge import connect, socks
 from sidecar.edge.names import Names
 from sidecar.edge.tls import HANDSHAKE, Terminator, peek_server_name
 from sidecar.engines.choice import Engines
 from sidecar.engines.tunnel import OPENED, Answer, Tunnel
+from sidecar.entry import Entry, Keyring
 from sidecar.gate.messages import ReplyHead, refusal_reply
 from sidecar.gate.phases import Gate, too_many
 from sidecar.listeners import Listeners
@@ -34,12 +35,21 @@ type Way = Callable[[Stream], Awaitable[None]]
 
 
 class Doorway:
-    def __init__(self, gate: Gate, terminator: Terminator, engines: Engines, entry: Entry) -> None:
+    def __init__(
+        self,
+        gate: Gate,
+        terminator: Terminator,
+        engines: Engines,
+        owner: Caller,
+        password: str | None,
+    ) -> None:
         self.streams: set[Stream] = set()
         self._gate = gate
         self._terminator = terminator
-        self._engines = engines
-        self._entry = entry
+        self.engines = engines
+        self.keyring = Keyring(owner, password)
+        self.owner = owner
+        self._entry = Entry(owner, self.keyring)
         self._names = Names()
         self._listening: list[asyncio.Server | asyncio.BaseTransport] = []
         self._tasks: set[asyncio.Task[None]] = set()
@@ -62,6 +72,12 @@ class Doorway:
     def stop_listening(self) -> None:
         for listener in self._listening:
             listener.close()
+
+    def close(self) -> None:
+        self.stop_listening()
+        for stream in list(self.streams):
+            stream.close()
+        self.engines.reset()
 
     def _accept(self, way: Way, stream: Stream) -> None:
         if len(self.streams) >= (limit := self._gate.limits.connections):
@@ -89,25 +105,25 @@ class Doorway:
     async def _by_proxy(self, stream: Stream) -> None:
         if not stream.unread:
             await stream.fill()
-        if by_socks := stream.unread[0] == socks.VERSION:
-            await socks.log_in(stream, self._entry)
+        by_socks = stream.unread[0] == socks.VERSION
+        known = await socks.log_in(stream, self._entry) if by_socks else self._entry
         answer = partial(socks.answer if by_socks else connect.answer, stream)
         try:
             if by_socks:
-                target: Endpoint | None = await socks.read_target(stream)
+                entry: Entry | None = replace(known, target=await socks.read_target(stream))
             else:
-                target = await connect.read_target(self._gate, stream, self._entry)
+                entry = await connect.read_target(self._gate, stream, known)
         except Refusal as refusal:
-            answer(*refusal_reply(self._gate.refuse(self._entry, refusal)))
+            answer(*refusal_reply(self._gate.refuse(known, refusal)))
             return stream.linger()
-        if target is None:
-            return self._engines.serve(stream, self._entry, http2=False)
-        return await self._toward(target, stream, answer)
+        if entry is None:
+            return self.engines.serve(stream, known, http2=False)
+        return await self._toward(entry, stream, answer)
 
     async def _by_capture(self, stream: Stream) -> None:
         original = stream.get_extra_info("socket").getsockopt(socket.SOL_IP, _SO_ORIGINAL_DST, 16)
         target = Endpoint(socket.inet_ntoa(original[4:8]), int.from_bytes(original[2:4]))
-        await self._toward(target, stream, _say_nothing)
+        await self._toward(Entry(self._entry.caller, target=target), stream, _say_nothing)
 
     async def _by_dns(self, stream: Stream) -> None:
         await self._names.serve_tcp(stream)
@@ -115,9 +131,10 @@ class Doorway:
 
     # Once the target is known.
 
-    async def _toward(self, target: Endpoint, stream: Stream, answer: Answer) -> None:
-        target = Endpoint(self._names.behind(target.host), target.port)
-        entry = Entry(self._entry.caller, target=target)
+    async def _toward(self, entry: Entry, stream: Stream, answer: Answer) -> None:
+        assert entry.target
+        target = Endpoint(self._names.behind(entry.target.host), entry.target.port)
+        entry = replace(entry, target=target)
         tunnel = await self._gate.tunnel_for(entry.caller, target)
         if tunnel == "tcp":
             return Tunnel(self._gate, stream, replace(entry, tunnel="tcp"), answer).open()
@@ -131,7 +148,7 @@ class Doorway:
             except OSError as error:
                 self._gate.refuse(replace(entry, tls=True), _tls_refusal(error))
         elif _HTTP.match(opening):
-            return self._engines.serve(stream, entry, http2=opening.startswith(_HTTP2_PREFACE))
+            return self.engines.serve(stream, entry, http2=opening.startswith(_HTTP2_PREFACE))
         elif opening or target.port not in WEB_PORTS or not _rules(entry):
             # Not HTTP, so it would need a tunnel. The gate has the last word, and records it.
             return Tunnel(self._gate, stream, replace(entry, tunnel="tcp"), _say_nothing).open()
@@ -141,7 +158,7 @@ class Doorway:
         assert entry.target
         wants_http2 = any(rule.http2 for rule in _rules(entry))
         name, http2 = await self._terminator.terminate(stream, entry.target.host, wants_http2)
-        self._engines.serve(stream, replace(entry, tls=True, server_name=name), http2=http2)
+        self.engines.serve(stream, replace(entry, tls=True, server_name=name), http2=http2)
 
     async def _pass_tls(self, stream: Stream, entry: Entry) -> None:
         entry = replace(entry, tunnel="tls", server_name=await peek_server_name(stream))

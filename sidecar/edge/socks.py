@@ -4,7 +4,7 @@ from ipaddress import ip_address
 
 from policies.errors import Code, Refusal
 from policies.hosts import Endpoint, canonical_host
-from sidecar.caller import Entry
+from sidecar.entry import Entry, unidentified
 from sidecar.gate.messages import ReplyHead
 from sidecar.stream import Stream
 
@@ -18,21 +18,22 @@ _SUCCEEDED, _FAILED, _NOT_ALLOWED, _UNREACHABLE = 0, 1, 2, 4
 _REPLIES = {200: _SUCCEEDED, 402: _NOT_ALLOWED, 403: _NOT_ALLOWED, 502: _UNREACHABLE}
 
 
-async def log_in(stream: Stream, entry: Entry) -> None:
+async def log_in(stream: Stream, entry: Entry) -> Entry:
     """On a refusal the client has been told all that SOCKS can tell."""
     await stream.read(1)
     offered = await _counted(stream)
-    acceptable = (_OPEN, _PASSWORD) if entry.credential is None else (_PASSWORD,)
-    method = next((each for each in acceptable if each in offered), _NO_METHOD)
-    stream.write(bytes([VERSION, method]))
-    accepted = method == _OPEN
-    if method == _PASSWORD:
+    if _PASSWORD in offered:
+        stream.write(bytes([VERSION, _PASSWORD]))
         await stream.read(1)
         await _counted(stream)  # the user's name carries no meaning
-        accepted = entry.accepts(await _counted(stream))
-        stream.write(bytes([1, not accepted]))
-    if not accepted:
-        raise Refusal(Code.PROXY_AUTH_REQUIRED, "the SOCKS credential is missing or wrong")
+        entry = entry.with_password(await _counted(stream))
+        stream.write(bytes([1, bool(entry.keyring)]))
+    else:
+        entry = entry.with_password(b"") if _OPEN in offered else entry
+        stream.write(bytes([VERSION, _NO_METHOD if entry.keyring else _OPEN]))
+    if entry.keyring:
+        raise unidentified()
+    return entry
 
 
 async def read_target(stream: Stream) -> Endpoint:

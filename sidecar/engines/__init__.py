@@ -2,7 +2,7 @@
 
 from typing import Protocol
 
-from sidecar.caller import Entry
+from sidecar.entry import Entry
 from sidecar.stream import Stream
 
 

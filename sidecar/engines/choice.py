@@ -2,9 +2,9 @@
 
 from typing import Literal
 
-from sidecar.caller import Entry
 from sidecar.engines import Engine
 from sidecar.engines.http1.engine import Http1Engine
+from sidecar.entry import Entry
 from sidecar.gate.phases import Gate
 from sidecar.stream import Stream
 

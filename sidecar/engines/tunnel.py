@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable
 
 from policies.errors import Code, Refusal
-from sidecar.caller import Entry
+from sidecar.entry import Entry
 from sidecar.gate.ends import Route
 from sidecar.gate.exchange import Exchange
 from sidecar.gate.messages import End, Outgoing, ReplyHead

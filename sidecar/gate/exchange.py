@@ -11,7 +11,7 @@ from collections.abc import Callable, Coroutine
 from typing import Any
 
 from policies.errors import Code, Refusal
-from sidecar.caller import Entry
+from sidecar.entry import Entry
 from sidecar.gate.ends import Client, Upstream, Upstreams
 from sidecar.gate.messages import (
     End,
@@ -58,7 +58,7 @@ class Exchange:
         upstreams: Upstreams,
     ) -> None:
         self._gate = gate
-        self._entry = entry = entry.named_by(head.headers) if head else entry
+        self._entry = entry = entry.named_by(head.headers) if head and entry.keyring else entry
         self._head = head
         self._client = client
         self._upstreams = upstreams

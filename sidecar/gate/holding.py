@@ -3,7 +3,7 @@
 import asyncio
 import hashlib
 
-from broker.interface import Approval, Broker, Petition
+from broker.interface import Approval, Broker, Declined, Petition
 from policies.errors import Code, Refusal
 from sidecar.gate import reasons
 from sidecar.gate.ends import Upload
@@ -23,6 +23,8 @@ async def hold(broker: Broker, allowed: Allowed, upload: Upload) -> Approval:
         return asking.result()
     except Refusal as refusal:
         detail = detail_of(allowed.question, allowed.decision)
+        if isinstance(refusal, Declined):
+            detail = detail | {"approval": {"id": refusal.answer.id, "by": refusal.answer.by}}
         raise Denied(refusal, detail | {"asks": allowed.decision.asks}) from None
     finally:
         asking.cancel()

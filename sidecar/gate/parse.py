@@ -9,7 +9,7 @@ from policies.errors import Code, Refusal
 from policies.hosts import Endpoint, is_address, parse_endpoint
 from policies.paths import readings
 from policies.questions import Git, Intent, Protocol, Question
-from sidecar.caller import Entry
+from sidecar.entry import Entry
 from sidecar.gate.messages import (
     HOP_BY_HOP,
     UPGRADE_TO_WEBSOCKET,

@@ -12,9 +12,10 @@ from policies.errors import Code, Refusal
 from policies.hosts import Endpoint
 from policies.policy import Policy
 from policies.questions import Question
-from sidecar.caller import Caller, Entry, Standing
+from sidecar.caller import Caller, Standing
 from sidecar.config import Limits
 from sidecar.dialler import Dialler
+from sidecar.entry import Entry, unidentified
 from sidecar.gate import reasons
 from sidecar.gate.bodies import Prefix
 from sidecar.gate.ends import Route, Upload
@@ -65,7 +66,8 @@ class Gate:
         """Give leave, or raise a `Refusal` that is already recorded. A tunnel has no `head`."""
         caller, request = entry.caller, None
         try:
-            entry.identify(head.headers if head else [])
+            if entry.keyring:
+                raise unidentified()
             max_head = self.limits.header_bytes
             request = parse_request(head, max_head, entry) if head else parse_tunnel(entry)
             self._check_caller(caller)
@@ -75,8 +77,8 @@ class Gate:
             if allowed.decision.asks:
                 allowed.approval = await hold(self.broker, allowed, upload)
                 allowed = await self._renewed(caller, allowed)
-            await self._reserve(allowed)
             secrets = await self._fetch(allowed)
+            await self._reserve(allowed)
         except Exception as error:
             raise self.refuse(entry, error, request or head) from None
 
@@ -140,7 +142,9 @@ class Gate:
             runtime=caller.runtime,
         )
         allowance, recorder = self.broker.allowance(chain), self.broker.recorder(context)
-        return Standing(chain, context, policy.judge(subject), allowance, recorder)
+        return Standing(
+            chain, context, policy.judge(subject), allowance, recorder, chain.expires_at
+        )
 
     # What no cache may answer.
 
@@ -153,7 +157,7 @@ class Gate:
 
     def _check_chain(self, standing: Standing) -> None:
         chain = standing.chain
-        if self.clock() >= chain.expires_at:
+        if self.clock() >= standing.expires_at:
             raise Refusal(Code.CHAIN_EXPIRED, f"{chain.path} has expired", "start the agent again")
         if self.broker.revoked(chain):
             raise Refusal(Code.CHAIN_REVOKED, f"{chain.path} has been revoked", "stop this work")
@@ -175,8 +179,8 @@ class Gate:
 
     async def _reserve(self, allowed: Allowed) -> None:
         size = allowed.request.size + (allowed.request.length or 0) or 1
-        if not allowed.standing.allowance.has(size):
-            await allowed.standing.allowance.require(size)
+        if not allowed.standing.allowance.admit(size):
+            await allowed.standing.allowance.admit_waiting(size)
 
     async def _fetch(self, allowed: Allowed) -> dict[str, Secret]:
         store = self.broker.secrets

@@ -32,8 +32,9 @@ class Records:
         detail = {"reason": refusal.reason} | {key: value for key, value in detail.items() if value}
         decision_id = _decision(caller.standing, request, refusal.code, (), detail)
         self.metrics.refused[refusal.code] += 1
-        _tally(caller, request, refusal)
-        return Worded(refusal, decision_id, request.wording)
+        worded = Worded(refusal, decision_id, request.wording)
+        _tally(caller, request, worded)
+        return worded
 
     def settle(
         self,
@@ -52,7 +53,7 @@ class Records:
             code = refusal.code
             failed = code is Code.CLIENT_CLOSED or code.status in (502, 504)
             refused = not (failed or sent or received)
-            _tally(caller, allowed.request, refusal)
+            _tally(caller, allowed.request, Worded(refusal, decision_id, None))
         allowed.standing.recorder.outcome(
             decision_id,
             status=status,

@@ -6,8 +6,8 @@ from collections import deque
 import httptools
 
 from policies.errors import Code, Refusal
-from sidecar.caller import Entry
 from sidecar.engines.http1.wire import CHUNKED, chunk
+from sidecar.entry import Entry
 from sidecar.gate.ends import Upstreams
 from sidecar.gate.exchange import Exchange
 from sidecar.gate.messages import (

@@ -1,9 +1,9 @@
 """The HTTP/1.1 engine, for one caller."""
 
-from sidecar.caller import Entry
 from sidecar.engines.http1.client import ClientConnection
 from sidecar.engines.http1.upstream import UpstreamConnection
 from sidecar.engines.pool import Pool
+from sidecar.entry import Entry
 from sidecar.gate.ends import Route
 from sidecar.gate.phases import Gate
 from sidecar.stream import Stream

@@ -2,10 +2,10 @@
 
 from weakref import WeakSet
 
-from sidecar.caller import Entry
 from sidecar.engines.mitm.http1_client import Http1ClientConnection
 from sidecar.engines.mitm.http2_client import ClientChannel, Http2ClientConnection
 from sidecar.engines.mitm.upstreams import Http1Upstreams, Http2Upstreams
+from sidecar.entry import Entry
 from sidecar.gate.phases import Gate
 from sidecar.stream import Stream
 

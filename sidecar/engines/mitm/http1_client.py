@@ -6,10 +6,10 @@ from mitmproxy.proxy.layers.http import _events as http
 from mitmproxy.proxy.layers.http._base import HttpEvent
 
 from policies.errors import Refusal
-from sidecar.caller import Entry
 from sidecar.engines.mitm.checks import TooLarge, Unfit
 from sidecar.engines.mitm.http1 import CHUNKED, STREAM, ServerLayer, checked, persistent
 from sidecar.engines.mitm.layers import guarded, new_response
+from sidecar.entry import Entry
 from sidecar.gate.ends import Upstreams
 from sidecar.gate.exchange import Exchange
 from sidecar.gate.messages import End, ReplyHead, RequestHead, refusal_reply

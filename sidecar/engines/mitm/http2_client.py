@@ -4,13 +4,13 @@ from h2.errors import ErrorCodes
 from mitmproxy.proxy.layers.http import _events as http
 
 from policies.errors import Refusal
-from sidecar.caller import Entry
 from sidecar.engines.mitm.checks import TooLarge, Unfit, check_http2_fields, http2_request
 from sidecar.engines.mitm.grpc import grpc_refusal
 from sidecar.engines.mitm.http2 import Part, ServerLayer
 from sidecar.engines.mitm.http2_upstream import UpstreamChannel
 from sidecar.engines.mitm.layers import guarded, new_response
 from sidecar.engines.mitm.multiplex import Channel, Multiplexer, lowered
+from sidecar.entry import Entry
 from sidecar.gate.ends import Route, Upstream, Upstreams
 from sidecar.gate.exchange import Exchange
 from sidecar.gate.messages import End, Headers, ReplyHead, RequestHead, refusal_reply

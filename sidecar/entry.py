@@ -1,0 +1,81 @@
+"""Phase 1: whose connection this is. The listener names a caller; a password may name another."""
+
+import base64
+import binascii
+import hashlib
+import secrets
+from dataclasses import dataclass
+from typing import Literal
+from urllib.parse import unquote_to_bytes
+
+from policies.errors import Code, Refusal
+from policies.hosts import Endpoint
+from sidecar.caller import Caller
+from sidecar.gate.messages import Headers
+
+_DELEGATED = "sub-"
+
+
+class Keyring:
+    """The callers of one listener. Passwords are kept hashed, so a lookup's time tells nothing."""
+
+    def __init__(self, owner: Caller, password: str | None) -> None:
+        self._open_to = owner if password is None else None
+        self._callers = {} if password is None else {_digest(password.encode()): owner}
+
+    def issue(self, caller: Caller) -> str:
+        password = _DELEGATED + secrets.token_hex(24)
+        self._callers[_digest(password.encode())] = caller
+        return password
+
+    def withdraw(self, caller: Caller) -> None:
+        self._callers = {key: each for key, each in self._callers.items() if each is not caller}
+
+    def named(self, password: bytes) -> Caller | None:
+        # A sub-agent that has been ended must not fall back on its parent's rights.
+        otherwise = None if password.startswith(_DELEGATED.encode()) else self._open_to
+        return self._callers.get(_digest(password), otherwise) if password else otherwise
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    """What the edge has learnt of a connection by the time that an engine gets it."""
+
+    caller: Caller
+    keyring: Keyring | None = None
+    """Set until the client is identified. Till then `caller` is only the listener's owner."""
+    target: Endpoint | None = None  # None: each request names its own, by a full URL
+    tls: bool = False
+    server_name: str | None = None
+    tunnel: Literal["tcp", "tls"] | None = None
+
+    def with_password(self, password: bytes) -> "Entry":
+        """The entry of the caller that is named or, if none is, this one."""
+        caller = self.keyring and self.keyring.named(password)
+        return Entry(caller) if caller else self
+
+    def named_by(self, headers: Headers) -> "Entry":
+        shown = (value for name, value in headers if name.lower() == b"proxy-authorization")
+        return self.with_password(_password(next(shown, b"")))
+
+
+def unidentified() -> Refusal:
+    return Refusal(
+        Code.PROXY_AUTH_REQUIRED,
+        "the proxy credential is missing or wrong",
+        "use the proxy URL from HTTPS_PROXY, with its user and password",
+    )
+
+
+def _digest(password: bytes) -> bytes:
+    return hashlib.sha256(password).digest()
+
+
+def _password(authorization: bytes) -> bytes:
+    scheme, _, value = authorization.strip().partition(b" ")
+    if scheme.lower() != b"basic":
+        return value.strip() if scheme.lower() == b"bearer" else b""
+    try:
+        return unquote_to_bytes(base64.b64decode(value).partition(b":")[2])
+    except binascii.Error:
+        return b""
