@@ -42,6 +42,20 @@ def api(world):
 
 
 @pytest.fixture(scope="session")
+def _new_project(tmp_path_factory):
+    """Each has a state of its own but for the cache, so that the policy is compiled once."""
+    cache = tmp_path_factory.mktemp("cache")
+
+    def new_project(config):
+        project = Project(tmp_path_factory.mktemp("project"), config, ENVIRONMENT)
+        project.home.mkdir(mode=0o700)
+        (project.home / "cache").symlink_to(cache)
+        return project
+
+    return new_project
+
+
+@pytest.fixture(scope="session")
 def _gates():
     gates = {}
     yield gates
@@ -51,13 +65,12 @@ def _gates():
 
 
 @pytest.fixture
-def gate(door, world, _gates, tmp_path_factory):
+def gate(door, world, _gates, _new_project):
     """The sidecar that all tests of this door share. It may log no fault of its own."""
     if door in _gates and not _gates[door].is_as_started:
         _gates.pop(door).exeat.stop()  # so that one test's failure is not every test's
     if door not in _gates:
-        project = Project(tmp_path_factory.mktemp(str(door)), world.config(), ENVIRONMENT)
-        _gates[door] = Gate.start(door, project)
+        _gates[door] = Gate.start(door, _new_project(world.config()))
     gate = _gates[door]
     gate.forget_rows()
     logged = len(gate.exeat.log)
@@ -70,13 +83,12 @@ def gate(door, world, _gates, tmp_path_factory):
 
 
 @pytest.fixture
-def start(door, world, tmp_path_factory):
+def start(door, world, _new_project):
     """Starts a sidecar for this test alone, from a configuration and options."""
     started = []
 
     def start(config, *options):
-        project = Project(tmp_path_factory.mktemp("own"), config, ENVIRONMENT)
-        started.append(Gate.start(door, project, *options))
+        started.append(Gate.start(door, _new_project(config), *options))
         return started[-1]
 
     yield start
@@ -87,16 +99,12 @@ def start(door, world, tmp_path_factory):
 
 
 @pytest.fixture
-def embed(door, world, tmp_path, tmp_path_factory, monkeypatch):
+def embed(door, world, _new_project, monkeypatch):
     """Starts a sidecar in this process. All that it dials leads to the world's upstreams."""
     with ExitStack() as stack:
 
         def embed(config):
-            project = Project(tmp_path, config, ENVIRONMENT)
-            project.home.mkdir(mode=0o700)
-            (cache := tmp_path_factory.getbasetemp() / "compiled").mkdir(0o700, exist_ok=True)
-            (project.home / "cache").symlink_to(cache)
-            exeat = Embedded(project, world.upstreams, door.options[1], monkeypatch)
+            exeat = Embedded(_new_project(config), world.upstreams, door.options[1], monkeypatch)
             stack.callback(exeat.stop)
             stack.callback((gate := Gate(door, exeat)).hang_up)
             return gate

@@ -121,7 +121,7 @@ def test_early_hints_come_before_the_reply(gate, world, api):
     assert client.read_body(client.read_head()).body == b"page"
 
 
-@doors(["auto"])
+@doors(["auto", "http2"])
 def test_a_replys_trailers_survive(gate, world, api):
     api.answer = chunked_reply([b"data"], {"Trailer": "x-sum"}, {"x-sum": "abc"})
 
@@ -141,7 +141,7 @@ def test_a_requests_trailers_survive(gate, world, api):
     assert (api.requests[0].body, api.requests[0].trailers) == (b"data", [("x-sum", "abc")])
 
 
-@doors(["mitmproxy", "http2"])
+@doors(["mitmproxy"])
 def test_mitmproxy_cannot_read_an_http1_replys_trailers_and_fails_closed(gate, world, api):
     api.answer = chunked_reply([b"data"], trailers={"x-sum": "abc"})
 

@@ -51,7 +51,7 @@ def test_chunk_framing_is_not_charged(gate, world, api):
 
 
 @pytest.mark.slow
-@doors(ways=["connect", "captured"])
+@each_engine
 def test_each_agent_is_charged_what_the_upstreams_counted(start, world, api):
     gate = start(world.config())
     api.answer = reply(os.urandom(400_000))
@@ -99,7 +99,7 @@ def test_a_budget_that_runs_out_mid_download_is_an_error(gate, world, api, answe
     assert len(api.requests) == 1
 
 
-@doors(ways=["captured"])
+@doors(["auto"], ["captured"])
 def test_a_captured_download_is_cut_by_an_ancestors_budget(start, world, api):
     gate = start(world.config(lead=BUDGET))
     api.answer = until_close

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 import pytest
 
-from tests.conformance.harness.doors import PROXIED, doors, each_engine
+from tests.conformance.harness.doors import PROXIED, Door, doors, each_door, each_engine
 from tests.conformance.harness.streams import Events, open_streams
 from tests.support.programs import program, wait_until
 from tests.support.wire import PATIENCE
@@ -108,7 +108,7 @@ def test_a_bad_file_during_a_reload_leaves_the_last_good_policy(gate, world, tmp
 
 
 @pytest.mark.slow
-@doors(ways=["connect", "captured"])
+@pytest.mark.parametrize("door", [*each_door(ways=["connect"]), Door("auto", "captured")], ids=str)
 def test_revocation_ends_open_streams_and_refuses_the_next_request(gate, world):
     client, streams = gate.open(world.api), open_streams(gate, world)
     assert client.get().status == 200

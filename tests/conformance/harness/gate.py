@@ -191,7 +191,7 @@ def _socks(wire, host, port, password):
         if wire.read(2) != b"\1\0":
             raise TurnedAway
     try:
-        address = ipaddress.ip_address(host.strip("[]"))
+        address = ipaddress.ip_address(host.strip("[]").replace("%", " "))  # a zone needs a name
         target = (b"\1" if address.version == 4 else b"\4") + address.packed
     except ValueError:
         target = b"\3" + _counted(host)
