@@ -53,6 +53,8 @@ class AuditRow:
     address: str = ""
     scrubbed: bool = False
     duration_ms: float | None = None
+    approver: str | None = None  # who answered, if it was held for a person
+    approval_id: str | None = None
     runtime: str
     issuer: str
     chain: str
@@ -138,6 +140,8 @@ def _row(context: Record, decision: Record, outcome: Record | None, running: set
     secrets = decision.get("secrets", ())
     when = datetime.fromtimestamp(decision["time"], UTC).isoformat(timespec="microseconds")
     request = ("protocol", "method", "host", "port", "path", "count")
+    detail = decision.get("detail") or {}
+    approval = detail.get("approval") or {}
     return AuditRow(
         time=when.replace("+00:00", "Z"),
         decision_id=decision["id"],
@@ -146,7 +150,9 @@ def _row(context: Record, decision: Record, outcome: Record | None, running: set
         secret_versions=tuple(
             dict(zip(("name", "source", "version"), secret, strict=False)) for secret in secrets
         ),
-        detail=decision.get("detail") or {},
+        approver=approval.get("by"),
+        approval_id=approval.get("id"),
+        detail=detail,
         **context,
         **{key: decision[key] for key in request if key in decision},
         **_ending(decision, outcome, running),

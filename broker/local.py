@@ -6,15 +6,15 @@ import time
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, suppress
-from functools import partial
 from pathlib import Path
 from typing import Self
 
 from broker.accounts import balances_of
 from broker.allowance import BlockAllowance
+from broker.approvals_config import ApprovalsConfig
 from broker.chains import Chain
 from broker.database import STORE_ERRORS, NewerFormat, explained, store_refusal
-from broker.interface import Allowance, Balance, Context, Recorder
+from broker.interface import Allowance, Approval, Balance, Context, Petition, Recorder
 from broker.journal import SEGMENT_SIZE, Journal
 from broker.leases import Granted, Payer, Renewal
 from broker.ledger import Alert, Ledger
@@ -22,12 +22,13 @@ from broker.recorder import Recorders
 from broker.records import encode
 from broker.revocations import open_revocations, read_revocations
 from broker.segments import Segment, Segments
+from broker.waiting import WaitingRoom
 from broker.writers import Writer
 from policies.budgets import format_amount, format_cap
 from policies.errors import Code, ExeatError, Refusal
 from tokenizer.store import SecretStore
 
-TICK = 0.25  # seconds between checkpoints, reports of usage and looks at the revocation list
+TICK = 0.25  # seconds between checkpoints, reports of usage and looks for revocations and answers
 MAX_REVOCATION_AGE = 5.0  # with a list older than this, nothing is allowed
 
 log = logging.getLogger(__name__)
@@ -44,6 +45,7 @@ class LocalBroker:
         home: Path,
         secrets: SecretStore,
         *,
+        approvals: ApprovalsConfig | None = None,
         clock: Callable[[], float] = time.time,
         segment_size: int = SEGMENT_SIZE,
     ) -> None:
@@ -52,6 +54,7 @@ class LocalBroker:
         self._clock = clock
         self._segment_size = segment_size
         self._allowances: dict[Payer, BlockAllowance] = {}
+        self._room = WaitingRoom(self._home, approvals or ApprovalsConfig(), secrets, clock)
         self._callbacks: list[Callable[[], None]] = []
         self._trusted_until = 0.0
         self._failing: set[str] = set()  # the ledger's methods whose last call failed
@@ -73,12 +76,18 @@ class LocalBroker:
             asyncio.create_task(self._every(TICK, self._journal.checkpoint)),
             asyncio.create_task(self._every(TICK, self._report)),
             asyncio.create_task(self._every(TICK, self._watch_revocations)),
+            asyncio.create_task(self._every(TICK, self._watch_approvals)),
             asyncio.create_task(self._every(4 * TICK, self._tidy)),
+            asyncio.create_task(self._every(4 * TICK, self._tidy_approvals)),
         ]
         return self
 
     async def __aexit__(self, *_: object) -> None:
         await asyncio.shield(self._close())
+
+    def reconfigure(self, approvals: ApprovalsConfig) -> None:
+        """Requests that are already held keep their deadlines."""
+        self._room.config = approvals
 
     def allowance(self, chain: Chain) -> Allowance:
         payer = Payer.of(chain)
@@ -102,13 +111,14 @@ class LocalBroker:
     def flushed(self) -> asyncio.Future[None]:
         return self._journal.flushed()
 
+    async def approval(self, petition: Petition) -> Approval:
+        return await self._room.approval(petition, self._writer.id)
+
     def revoked(self, chain: Chain) -> bool:
         if time.monotonic() > self._trusted_until:
             reason = "the list of revoked agents cannot be read"
             raise Refusal(Code.LEDGER_FAILED, reason, "try again shortly")
-        if not self._revoked:
-            return False
-        return f"{chain.path}/".startswith(self._revoked.get((chain.issuer, chain.project), ()))
+        return self._revoked.covers(chain)
 
     def on_revocation(self, callback: Callable[[], None]) -> None:
         self._callbacks.append(callback)
@@ -120,8 +130,8 @@ class LocalBroker:
     def _open(self) -> Segment:
         with explained(f"use the state in {self._home}"), ExitStack() as stack:
             self._writer = stack.enter_context(closing(Writer(self._home)))
-            alert = partial(self._loop.call_soon_threadsafe, self._warn)
-            self._ledger = stack.enter_context(closing(Ledger(self._home, self._clock, alert)))
+            self._ledger = Ledger(self._home, self._clock, self._alerted)
+            stack.callback(self._ledger.close)
             self._segments = Segments(self._home, self._writer.id, self._clock)
             stack.enter_context(closing(self._segments))
             open_revocations(self._home).close()
@@ -134,6 +144,7 @@ class LocalBroker:
     async def _close(self) -> None:
         self._stopping.set()
         await asyncio.gather(*self._chores, return_exceptions=True)
+        await self._room.close(self._writer.id)
         for allowance in list(self._allowances.values()):
             try:
                 await allowance.close()
@@ -171,6 +182,10 @@ class LocalBroker:
     async def _renew(self, renewal: Renewal) -> dict[str, Granted]:
         return await self._in_ledger(self._ledger.renew, self._writer.id, renewal)
 
+    def _alerted(self, alert: Alert) -> None:
+        """Called on the ledger's thread, so that a renewal that is cancelled loses no warning."""
+        self._loop.call_soon_threadsafe(self._warn, alert)
+
     def _warn(self, alert: Alert) -> None:
         used = format_amount(alert.meter, alert.used)
         cap = format_cap(alert.meter, alert.limit, alert.per)
@@ -183,6 +198,12 @@ class LocalBroker:
         for allowance in due:
             with suppress(Refusal):  # it stays due
                 await allowance.report()
+
+    async def _watch_approvals(self) -> None:
+        await self._room.look(self._writer.id)
+
+    async def _tidy_approvals(self) -> None:
+        await self._room.tidy(self._writer.id)
 
     async def _watch_revocations(self) -> None:
         asked = time.monotonic()

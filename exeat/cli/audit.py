@@ -44,6 +44,9 @@ def _result(row: Row) -> str:
         words.append(row["outcome"])
     if row["count"] > 1:
         words.append(f"x{row['count']:,}")
+    if row["approver"]:
+        answer = "denied" if row["code"] == "approval_denied" else "approved"
+        words.append(f"({answer} by {row['approver']})")
     return " ".join(str(word) for word in words if word)
 
 

@@ -1,9 +1,11 @@
 """Show what each agent has spent in its present window. A parent's use includes its children's.
 
 It is about the configuration's project where there is a configuration, and all projects otherwise.
+An account is `low` from 80% of a cap. `exeat budget grant` tops one up.
 """
 
 import argparse
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict, fields
 
 from broker.accounts import Account, list_accounts
@@ -13,6 +15,7 @@ from exeat.cli.options import add_scope, scope
 from exeat.home import state_home
 from exeat.revoked import Revocations
 from exeat.terminal import note
+from policies.budgets import METERS, Budget
 from policies.units import format_size
 
 EXAMPLES = """\
@@ -37,7 +40,8 @@ def run(args: argparse.Namespace) -> int:
         for account in list_accounts(home, project, config.agents if config else None)
     )
     table = TABLE if project else (listing.PROJECT, *TABLE)
-    if not listing.write(rows, args.format, FIELDS, table) and args.format == "table":
+    lines = _by_meter(rows) if args.format == "table" else rows
+    if not listing.write(lines, args.format, FIELDS, table) and args.format == "table":
         if project:
             note(f"the project {project} has no accounts; --all-projects shows the others")
         else:
@@ -45,22 +49,44 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
+def _by_meter(rows: Iterable[Row]) -> Iterator[Row]:
+    """For the table: a line for bytes, and one for each other meter that has a limit."""
+    for row in rows:
+        budget = Budget.model_construct(rate=row["rate"], bandwidth=row["bandwidth"])
+        for meter in METERS:
+            line = {part: row[f"{meter}_{part}"] for part in ("used", "limit", "left")}
+            pace = budget.pace(meter)
+            if meter == "bytes" or pace or line["limit"] is not None:
+                speed = f"{_amount(meter, pace.amount)}/{pace.period}" if pace else ""
+                yield {**row, **line, "meter": meter, "pace": speed}
+
+
+def _amount(meter: str, amount: int | None) -> str:
+    if amount is None:
+        return ""
+    return f"{amount:,}" if meter == "requests" else format_size(amount)
+
+
 def _share(row: Row) -> str:
-    limit = row["bytes_limit"]
-    return "" if limit is None else f"{100 * row['bytes_used'] // limit if limit else 100}%"
+    limit = row["limit"]
+    return "" if limit is None else f"{100 * row['used'] // limit if limit else 100}%"
 
 
 def _state(row: Row) -> str:
-    return "revoked" if row["revoked"] else "spent" if row["bytes_left"] == 0 else "ok"
+    if row["revoked"]:
+        return "revoked"
+    return "spent" if row["left"] == 0 else "low" if row["meter"] in row["warnings"] else "ok"
 
 
 TABLE = (
     Column("AGENT", lambda row: row["agent"]),
-    Column("USED", lambda row: format_size(row["bytes_used"]), right=True),
-    listing.size_column("LIMIT", "bytes_limit"),
-    listing.size_column("LEFT", "bytes_left"),
+    Column("METER", lambda row: row["meter"]),
+    Column("USED", lambda row: _amount(row["meter"], row["used"]), right=True),
+    Column("LIMIT", lambda row: _amount(row["meter"], row["limit"]), right=True),
+    Column("LEFT", lambda row: _amount(row["meter"], row["left"]), right=True),
     Column("SHARE", _share, right=True),
     Column("PER", lambda row: row["per"]),
     Column("RESETS (UTC)", lambda row: (row["resets"] or "")[:16].replace("T", " ")),
+    Column("RATE", lambda row: row["pace"], right=True),
     Column("STATE", _state, alarming=lambda row: _state(row) != "ok"),
 )

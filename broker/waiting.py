@@ -1,0 +1,92 @@
+"""The requests that this process holds for approval, and the watch for their answers."""
+
+import asyncio
+import secrets
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+from broker import approvals
+from broker.approvals import Answer, Case
+from broker.approvals_config import ApprovalsConfig
+from broker.database import STORE_ERRORS, NewerFormat, store_refusal
+from broker.interface import Approval, Declined, Petition
+from broker.webhook import Notifier
+from policies.errors import Code, Refusal
+from policies.units import format_duration
+from tokenizer.store import SecretStore
+
+
+class WaitingRoom:
+    """One thread does all its work on the store, so a withdrawal can't overtake its filing."""
+
+    def __init__(
+        self, home: Path, config: ApprovalsConfig, store: SecretStore, clock: Callable[[], float]
+    ) -> None:
+        self.config = config
+        self._home = home
+        self._clock = clock
+        self._notifier = Notifier(store, clock)
+        self._thread = ThreadPoolExecutor(1, "approvals")
+        self._holding: set[str] = set()
+        self._waiting: dict[str, asyncio.Event] = {}  # those of them that are in the store
+
+    async def approval(self, petition: Petition, writer: str) -> Approval:
+        config = self.config
+        case = Case.of(petition, secrets.token_hex(6), writer, self._clock(), config.timeout)
+        self._holding.add(case.id)
+        try:
+            answer = await self._in_store(approvals.file_case, case, config.max_pending)
+            answer = answer or await self._wait(case, config)
+        except asyncio.CancelledError:
+            with suppress(RuntimeError):  # the thread has ended, and `close` has tidied
+                self._thread.submit(approvals.close_case, self._home, case.id)
+            raise
+        finally:
+            self._holding.discard(case.id)
+            self._waiting.pop(case.id, None)
+        if answer is None:
+            reason = f"nobody approved this request within {format_duration(config.timeout)}"
+            raise Refusal(Code.APPROVAL_TIMEOUT, reason, "tell a person, then send it again")
+        if not answer.approved:
+            raise Declined(answer.given, answer.reason)
+        return answer.given
+
+    async def look(self, writer: str) -> None:
+        """Wake the requests that have been answered."""
+        if waiting := dict(self._waiting):
+            with suppress(Refusal):  # each is told of a lasting fault when its time is up
+                for case_id in waiting.keys() - await self._in_store(approvals.unanswered, writer):
+                    waiting[case_id].set()
+
+    async def tidy(self, writer: str) -> None:
+        with suppress(Refusal):
+            await self._in_store(approvals.tidy, self._clock(), writer, tuple(self._holding))
+
+    async def close(self, writer: str) -> None:
+        self._notifier.close()
+        self._holding.clear()
+        await self.tidy(writer)
+        self._thread.shutdown(wait=False)
+
+    async def _wait(self, case: Case, config: ApprovalsConfig) -> Answer | None:
+        self._waiting[case.id] = answered = asyncio.Event()
+        self._notifier.notify(case, config.webhook)
+        with suppress(TimeoutError):
+            await asyncio.wait_for(answered.wait(), config.timeout)
+        answer = await self._in_store(approvals.close_case, case.id)
+        if answer is None and answered.is_set():
+            reason = "the request was withdrawn from those that wait for approval"
+            raise Refusal(Code.APPROVALS_FAILED, reason, "send it again")
+        return answer
+
+    async def _in_store[T](self, work: Callable[..., T], *args: object) -> T:
+        loop = asyncio.get_running_loop()
+        try:
+            return await loop.run_in_executor(self._thread, work, self._home, *args)
+        except NewerFormat as error:
+            reason = "the store of approvals is from a newer exeat"
+            raise Refusal(Code.APPROVALS_FAILED, reason, error.hint) from error
+        except (*STORE_ERRORS, RuntimeError) as error:  # the last, once the thread has ended
+            raise store_refusal(Code.APPROVALS_FAILED, "store of approvals", error) from error
