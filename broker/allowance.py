@@ -77,8 +77,6 @@ class BlockAllowance:
         if self._requests.left < self._requests.low:
             self._running_low(self._requests)
 
-    has, require = admit, admit_waiting
-
     def tick(self) -> bool:
         """Fit the blocks to the recent rate. Returns whether there is something to `report`."""
         blocks = self._blocks.values()

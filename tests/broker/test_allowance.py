@@ -24,10 +24,10 @@ async def spend(home, chain, size, clock):
 async def test_every_ancestor_is_charged_exactly_capped_or_not(home):
     async with open_broker(home) as broker:
         allowance = broker.allowance(family(home, "a", child={"bytes": "1MB"}, task="42"))
-        assert not allowance.has(0)
+        assert not allowance.admit(0)
         assert not allowance.spend(1, 0)
         await allowance.spend_waiting(100, 20)
-        assert allowance.has(3)
+        assert allowance.admit(3)
         assert allowance.spend(1, 2)
     assert not allowance.spend(1, 0)
     rows = [(a.agent, a.bytes_used, a.bytes_limit, a.bytes_reserved) for a in list_accounts(home)]
@@ -40,7 +40,7 @@ async def test_a_child_that_claims_more_gets_its_parents_limit_to_the_byte(home)
         allowance = broker.allowance(family(home, "a", lead={"bytes": 1000}, child={"bytes": 9000}))
         assert (await refused(allowance.spend_waiting(1001, 0))).code is Code.BUDGET_SPENT
         await allowance.spend_waiting(400, 600)
-        refusal = await refused(allowance.require(0))
+        refusal = await refused(allowance.admit_waiting(0))
     assert refusal.reason == (
         "the budget of lead, 1 kB per day, is spent; it resets at 2026-03-02 00:00 UTC"
     )
@@ -50,9 +50,9 @@ async def test_a_child_that_claims_more_gets_its_parents_limit_to_the_byte(home)
 async def test_a_declared_size_is_checked_but_not_reserved(home):
     async with open_broker(home) as broker:
         allowance = broker.allowance(family(home, lead={"bytes": "1GB"}))
-        assert (await refused(allowance.require(10**9 + 1))).code is Code.BUDGET_SPENT
-        await allowance.require(10**9)
-        assert allowance.has(MIN_BLOCK)
+        assert (await refused(allowance.admit_waiting(10**9 + 1))).code is Code.BUDGET_SPENT
+        await allowance.admit_waiting(10**9)
+        assert allowance.admit(MIN_BLOCK)
         assert balances(home)["lead"].bytes_reserved <= 2 * MIN_BLOCK
     assert balances(home)["lead"].bytes_used == 0
 
@@ -90,7 +90,7 @@ async def test_usage_shows_while_running_and_an_idle_block_goes_back(home):
 async def test_a_stream_waits_for_a_block_that_is_held_elsewhere(home):
     chain = family(home, lead={"bytes": 8000})
     async with open_broker(home) as here, open_broker(home) as elsewhere:
-        await elsewhere.allowance(chain).require(1000)
+        await elsewhere.allowance(chain).admit_waiting(1000)
         await here.allowance(chain).spend_waiting(0, 8000)
     assert balances(home)["lead"].bytes_used == 8000
 
@@ -100,7 +100,7 @@ async def test_budget_that_is_only_reserved_says_to_retry(home, monkeypatch):
     monkeypatch.setattr("broker.allowance.PATIENCE", 0.1)
     chain = family(home, lead={"bytes": 8000})
     async with open_broker(home) as here, open_broker(home) as elsewhere:
-        await elsewhere.allowance(chain).require(1000)
+        await elsewhere.allowance(chain).admit_waiting(1000)
         refusal = await refused(here.allowance(chain).spend_waiting(0, 8000))
     assert (refusal.code, refusal.retry_after) == (Code.BUDGET_RESERVED, 1)
 
@@ -109,9 +109,9 @@ async def test_a_block_is_refilled_before_it_runs_out(home, monkeypatch):
     monkeypatch.setattr("broker.local.TICK", 60)
     async with open_broker(home) as broker:
         allowance = broker.allowance(family(home))
-        await allowance.require(1)
+        await allowance.admit_waiting(1)
         assert allowance.spend(0, MIN_BLOCK * 3 // 4)
-        await until(lambda: allowance.has(2 * MIN_BLOCK))
+        await until(lambda: allowance.spend(0, 2 * MIN_BLOCK))
 
 
 async def test_a_block_does_not_outlive_its_window(home, monkeypatch):
@@ -121,9 +121,9 @@ async def test_a_block_does_not_outlive_its_window(home, monkeypatch):
         allowance = broker.allowance(family(home, lead={"bytes": 1000}))
         await allowance.spend_waiting(100, 0)
         await asyncio.sleep(0.2)  # until there is nothing more to report
-        assert allowance.has(1)
+        assert allowance.admit(1)
         clock.now += 86400
-        await until(lambda: not allowance.has(1))
+        await until(lambda: not allowance.admit(1))
         await allowance.spend_waiting(1000, 0)
     assert balances(home, clock.now - 86400)["lead"].bytes_used == 100
     assert balances(home, clock.now)["lead"].bytes_used == 1000

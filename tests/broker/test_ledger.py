@@ -1,56 +1,90 @@
 import sqlite3
 from contextlib import closing
-from dataclasses import replace
 from datetime import UTC, datetime
 
 import pytest
 
 from broker.accounts import list_accounts
-from broker.ledger import Cap, Ledger, Payer, Renewal, resets_at
+from broker.leases import Claim, Payer, Renewal, resets_at
+from broker.ledger import Ledger
 from broker.writers import Writer
+from policies.budgets import Budget
 from policies.errors import ExeatError
-from tests.support.brokers import agents
+from tests.support.brokers import Clock, agents
 
 HOUR = "2026-03-01T12"
-LEAD = Cap("lead", 8000, "day")
-ASK = Renewal("one", Payer("local", "acme", (LEAD,)), HOUR, spent=0, ceiling=0, need=1, want=10**6)
+LEAD = Payer.under("local", "acme", {"lead": Budget(bytes=8000)})
+
+
+def renew(ledger, lease="one", payer=LEAD, writer="w", meter="bytes", **claim):
+    claim = Claim(**{"spent": 0, "ceiling": 0, "need": 1, "want": 10**6} | claim)
+    return ledger.renew(writer, Renewal(lease, payer, HOUR, {meter: claim}))[meter]
 
 
 @pytest.fixture
-def ledger(home):
+def clock():
+    return Clock()
+
+
+@pytest.fixture
+def ledger(home, clock):
     home.mkdir()
-    with closing(Ledger(home)) as ledger:
+    with closing(Ledger(home, clock)) as ledger:
         yield ledger
 
 
 def test_a_renewal_applied_twice_counts_once(ledger):
-    assert ledger.renew("w", ASK) == ledger.renew("w", ASK)
-    report = replace(ASK, spent=800, ceiling=1000)
-    assert ledger.renew("w", report) == ledger.renew("w", report)
-    assert ledger.used("local", "acme", LEAD, HOUR) == 800
+    assert renew(ledger) == renew(ledger)
+    assert renew(ledger, spent=800, ceiling=1000) == renew(ledger, spent=800, ceiling=1000)
+    assert ledger.usage(LEAD.caps[0], HOUR)[0] == 800
 
 
 def test_blocks_shrink_with_what_is_left(ledger):
-    sizes = [ledger.renew("w", replace(ASK, lease=name)).ceiling for name in "abc"]
+    sizes = [renew(ledger, name).ceiling for name in "abc"]
     assert sizes == [1000, 875, 765]
 
 
 def test_a_similar_name_is_not_a_child(ledger):
-    other = Payer("local", "acme", (Cap("leader", None, "day"),))
-    ledger.renew("w", replace(ASK, lease="other", payer=other))
-    assert ledger.renew("w", ASK).ceiling == 1000
+    other = Payer.under("local", "acme", {"leader": None})
+    renew(ledger, "other", other)
+    assert renew(ledger).ceiling == 1000
+
+
+def test_streams_queue_for_bandwidth_and_one_that_leaves_gives_its_turn_back(ledger):
+    payer = Payer.under("local", "acme", {"lead": Budget(bandwidth="1kB/s")})
+    piece = {"payer": payer, "need": 2000, "take": 2000, "want": 0, "queues": True}
+    assert [renew(ledger, name, **piece).wait for name in "abc"] == [1, 3, 5]
+    renew(ledger, "c", payer, need=0, want=0)
+    assert renew(ledger, "d", **piece).wait == 5
+
+
+def test_blocks_that_are_saved_up_make_no_larger_burst(ledger, clock):
+    payer = Payer.under("local", "acme", {"lead": Budget(rate="100/s")})
+    saved = 0
+    for name in range(50):
+        saved += renew(ledger, str(name), payer, meter="requests", take=1).ceiling
+        clock.now += 1
+    assert saved == 100
+
+
+def test_a_clock_that_steps_back_fills_no_bucket(ledger, clock):
+    payer = Payer.under("local", "acme", {"lead": Budget(rate="1/h")})
+    assert renew(ledger, payer=payer, meter="requests", take=1).ceiling == 1
+    clock.now -= 86400
+    again = renew(ledger, payer=payer, meter="requests", spent=1, ceiling=1, take=1)
+    assert (again.ceiling, again.obstacle.retry_after) == (1, 3600)
 
 
 def test_a_forfeit_is_charged_once_and_handed_on_until_it_is_recorded(ledger, home):
     owner = Writer(home)
-    ledger.renew(owner.id, ASK)
+    renew(ledger, writer=owner.id)
     assert ledger.forfeit("first") == []
     owner.close()
     assert [lease.ceiling for lease in ledger.forfeit("first")] == [1000]
     [again] = ledger.forfeit("second")  # the first died before it could record that
     ledger.recorded([again])
     assert ledger.forfeit("third") == []
-    assert ledger.used("local", "acme", LEAD, HOUR) == 1000
+    assert ledger.usage(LEAD.caps[0], HOUR)[0] == 1000
 
 
 @pytest.mark.parametrize(

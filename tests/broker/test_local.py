@@ -65,7 +65,8 @@ async def test_kill_9_loses_no_record_and_forfeits_the_open_block(home):
         pass
     assert balances(home)["lead"] == before
     assert sent <= {row.decision_id for row in audit_rows(home)}
-    forfeits = {record["lease"]: record for record in journal_records(home, "forfeit")}.values()
+    records = journal_records(home, "forfeit")
+    forfeits = {each["lease"]: each for each in records if each["meter"] == "bytes"}.values()
     assert len(forfeits) == 5
     assert before.bytes_used == sum(each["reported"] + each["forfeited"] for each in forfeits)
     assert before.bytes_used >= len(sent) * CHUNK

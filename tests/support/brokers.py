@@ -1,6 +1,7 @@
 """A local broker as tests use it. Run as a module, it is another process on the same folder."""
 
 import asyncio
+import json
 import os
 import subprocess
 import sys
@@ -90,11 +91,34 @@ async def _requests(broker, chain):
         recorder.outcome(decision_id, status=200, bytes_sent=CHUNK, bytes_received=0)
 
 
+async def _sub_agents(broker, home, name, budget):
+    """Each prints the time of every request, of CHUNK bytes, until a cap is reached."""
+
+    async def sub_agent(allowance):
+        while True:
+            try:
+                allowance.admit(CHUNK) or await allowance.admit_waiting(CHUNK)
+                allowance.spend(CHUNK, 0) or await allowance.spend_waiting(CHUNK, 0)
+                os.write(1, f"{time.time()}\n".encode())
+            except Refusal as refusal:
+                if refusal.code is Code.BUDGET_SPENT:
+                    return
+                assert refusal.code.status == 429
+                await asyncio.sleep(0.1)
+            await asyncio.sleep(0)
+
+    chains = [family(home, name, lead=json.loads(budget), task=f"t{n}") for n in range(25)]
+    await asyncio.gather(*(sub_agent(broker.allowance(chain)) for chain in chains))
+
+
 async def _main(home, job, name, limit):
-    if job == "race":
+    if job in ("race", "sub-agents"):
         os.write(1, b"ready\n")
         sys.stdin.readline()
     async with open_broker(home, segment_size=50_000) as broker:
+        if job == "sub-agents":
+            await _sub_agents(broker, home, name, limit)
+            return
         chain = family(home, name, lead={"bytes": limit, "per": "total"})
         await asyncio.gather(*(_requests(broker, chain) for _ in range(4)))
 
