@@ -20,6 +20,8 @@ from policies.grants import AllowRule, Host, Network, SecretNames
 from policies.model import ONE_OR_MANY, ConfigPath, Model, Seconds
 from policies.units import format_duration
 
+CLOCK_SKEW = 60  # seconds by which an issuer's clock may be ahead
+
 
 def _key_or_file(value: Any, info: ValidationInfo) -> str | Path:
     if isinstance(value, str) and value.strip().startswith((PREFIX, "ssh-", "-----")):
@@ -149,7 +151,7 @@ def _beyond(chain: Chain, issuer: IssuerConfig, now: float) -> Iterator[str]:
             for link in chain.links
         ]
         yield from by_link[-1] if all(by_link) else ()
-    if issuer.max_ttl and chain.expires_at - now > issuer.max_ttl:
+    if issuer.max_ttl and chain.expires_at - now > issuer.max_ttl + CLOCK_SKEW:
         yield f"a ttl of more than {format_duration(issuer.max_ttl)}"
 
 

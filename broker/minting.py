@@ -20,6 +20,8 @@ from policies.model import NAME_PATTERN
 from policies.narrowing import excess
 from policies.units import format_duration
 
+MAX_NAMED = 20  # excesses in one message
+
 
 @dataclass(frozen=True, slots=True, repr=False)
 class Held:
@@ -146,6 +148,8 @@ def check_delegation(
         for claim in excess(grant, link.grant):
             withheld_by.setdefault(claim, path)
     lines = [f"{claim}, which {path} does not have" for claim, path in withheld_by.items()]
+    if len(lines) > MAX_NAMED:
+        lines[MAX_NAMED:] = [f"{len(lines) - MAX_NAMED} more"]
     if ttl is not None and ttl > (left := chain.expires_at - int(now)):
         asked, left_over = format_duration(ttl), format_duration(max(left, 0))
         lines.append(f"a ttl of {asked}, and {chain.path} has {left_over} left")

@@ -10,6 +10,7 @@ from re import fullmatch
 from typing import Literal
 
 from broker.acts import record_act
+from broker.approvals import end_approvals
 from broker.chains import LOCAL_ISSUER, Chain
 from broker.database import connect, explained, open_database, transaction
 from broker.home import private_folder
@@ -112,6 +113,7 @@ def unrevoke(home: Path, project: str, path: str, *, by: str, issuer: str = LOCA
     with explained(f"restore {path} in {home}"), closing(open_revocations(home)) as db:
         if not db.execute(f"SELECT 1 FROM revocations WHERE {_ROW}", row).fetchall():
             return False
+        end_approvals(home, issuer, project, path=path)  # or they would come back with it
         # First, so that no access goes unrecorded.
         record_act(
             home, "unrevoke", {"issuer": issuer, "project": project, "agent": path, "by": by}
@@ -136,4 +138,5 @@ def _add(home: Path, new: Revocation) -> bool:
         link = {"link": new.subject} if new.kind == "link" else {}
         with explained(f"record that {new.subject} is now revoked"):
             record_act(home, "revoke", about | link)
+        end_approvals(home, new.issuer, new.project, **link or {"path": new.subject})
     return bool(added)

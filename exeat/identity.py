@@ -109,7 +109,7 @@ class _Presented(Identity):
             issuer = admit(self._links, config, home, now).issuer
             if issuer != self._held.chain.issuer:
                 raise ExeatError(f"its issuer is now called {issuer}", "start it again")
-        except ExeatError as error:
+        except Exception as error:  # whatever went wrong, the chain is no longer known to be good
             if self._ended is None:
                 note(f"{self._held.chain.path} is cut off: {error}")
                 self._ended = Held(self._held.chain.ended(now), self._held.key)

@@ -33,10 +33,24 @@ def _narrow(rule: AllowRule, wider: Sequence[Right], above: str) -> list[Right]:
     near = [right for right in wider if _may_overlap(rule, right.rule)]
     if near and _covered(rule, [right.rule for right in near if not right.within]):
         return [Right(rule)]
-    return [
-        right if _covered(right.rule, [rule]) else Right(rule, (*right.within, above))
-        for right in near
-    ]
+    return [_common(rule, right, above) for right in near]
+
+
+def _common(rule: AllowRule, right: Right, above: str) -> Right:
+    other = right.rule
+    if _covered(other, [rule]):
+        return right
+    if not (rule.git or rule.reads or other.git or other.reads) and None in (
+        rule.paths,
+        other.paths,
+    ):
+        methods = rule.methods or other.methods
+        if methods and other.methods:
+            methods = tuple(method for method in methods if method in other.methods)
+        both = {"methods": methods, "paths": other.paths if rule.paths is None else rule.paths}
+        if _covered(common := rule.model_copy(update=both), [other]):
+            return Right(common, right.within)
+    return Right(rule, (*right.within, above))
 
 
 def _covered(rule: AllowRule, wider: Sequence[AllowRule]) -> bool:
@@ -45,6 +59,8 @@ def _covered(rule: AllowRule, wider: Sequence[AllowRule]) -> bool:
 
 def _may_overlap(one: AllowRule, other: AllowRule) -> bool:
     hosts = one.pattern.matches(other.pattern.host) or other.pattern.matches(one.pattern.host)
+    if () in (one.methods, other.methods):
+        return False
     methods = one.methods is None or other.methods is None or {*one.methods} & {*other.methods}
     return bool(hosts and methods and {*one.ports} & {*other.ports})
 

@@ -30,13 +30,6 @@ def identity_from(args: argparse.Namespace, config: Config) -> Identity:
     return Identity.of(config, args.agent, args.task, args.chain, args.key)
 
 
-def add_agent(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--agent", metavar="NAME", help="from the configuration; optional if it has only one"
-    )
-    parser.add_argument("--task", metavar="ID", help="a child of the agent with its own budget")
-
-
 def add_scope(parser: argparse.ArgumentParser) -> None:
     either = parser.add_mutually_exclusive_group()
     either.add_argument("--project", metavar="NAME", help="in place of the configuration's project")

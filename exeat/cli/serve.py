@@ -15,9 +15,10 @@ import socket
 from contextlib import ExitStack
 from pathlib import Path
 
-from exeat.cli.options import add_agent, duration
+from exeat.cli.options import add_identity, duration, identity_from
 from exeat.config import Config, load
 from exeat.envfile import EnvFile
+from exeat.identity import Identity
 from exeat.session import Session, run_loop
 from exeat.terminal import note
 from exeat.watch import Watcher
@@ -31,12 +32,13 @@ EXAMPLES = """\
   set -a; . ./agent.env; set +a; curl https://api.github.com/repos/acme/app
 
   exeat serve --agent reviewer --listen 172.17.0.1:0 --env-file agent.env --admin 127.0.0.1:9090
+  exeat serve --chain ci.chain --key ci.key --env-file agent.env
 """
 BACKLOG = 1024
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_agent(parser)
+    add_identity(parser)
     option = parser.add_argument
     option(
         "--listen",
@@ -76,18 +78,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     config = load(args.config)
-    config.choose_agent(args.agent)
+    identity = identity_from(args, config)
     env_file = EnvFile(args.env_file)
     with ExitStack() as sockets:
         proxy = sockets.enter_context(_listen(args.listen))
         admin = sockets.enter_context(_listen(args.admin)) if args.admin else None
-        run_loop(_serve(args, config, env_file, proxy, admin))
+        run_loop(_serve(args, config, identity, env_file, proxy, admin))
     return 0
 
 
 async def _serve(
     args: argparse.Namespace,
     config: Config,
+    identity: Identity,
     env_file: EnvFile,
     proxy: socket.socket,
     admin: socket.socket | None,
@@ -107,7 +110,7 @@ async def _serve(
         loop.add_signal_handler(number, stops.put_nowait, None)
 
     async with Session.open(
-        config, agent=args.agent, task=args.task, engine=args.engine, runtime="none", renew=True
+        config, identity=identity, engine=args.engine, runtime="none", renew=True
     ) as session:
         await session.attach(Listeners(proxy=proxy), credential)
         if admin:

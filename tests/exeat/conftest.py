@@ -82,7 +82,8 @@ class Desk:
         return [json.loads(line) for line in lines]
 
     def serve(self, *words, agent="reviewer"):
-        self.served.append(served := Served(self, "--agent", agent, *words))
+        who = ("--agent", agent) if agent else ()
+        self.served.append(served := Served(self, *who, *words))
         served.connect()
         return served
 
