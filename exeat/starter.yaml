@@ -17,6 +17,8 @@ version: 1
 
 agents:
   lead:
+    # Named sets of rules. Also: pypi, npm, apt, openai, github-read, github-write, web-read.
+    # capabilities: [anthropic]
     allow:
       - host: api.github.com        # or "*.example.com"; ports 443 and 80 unless one is given
         methods: [GET]              # omitted: any

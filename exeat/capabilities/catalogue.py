@@ -93,7 +93,8 @@ class Catalogue:
         if name in self._own:
             return self._own[name]
         if name in CLIENTS:
-            return Capability(allow=[rule for each in self._of(name) for rule in each.rules(name)])
+            rules = (rule for registry in self._of(name) for rule in registry.rules(name))
+            return Capability(allow=tuple(rules))
         if name in shipped():
             return Capability.model_validate(shipped()[name])
         hint = suggest(name, names(self._own), "capabilities")

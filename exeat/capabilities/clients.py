@@ -18,7 +18,7 @@ from pathlib import Path
 from exeat.capabilities.registries import MAX_REGISTRIES, Registry
 from exeat.home import state_home
 from exeat.links import real, route, within, within_any
-from exeat.trust import _record
+from exeat.trust import once_writable
 
 TIMEOUT = 20
 
@@ -50,11 +50,11 @@ class _Machine:
     def __init__(self) -> None:
         self.home = Path(os.environ.get("HOME") or "/")
         self._state = state_home()
-        with _record(self._state) as record:
-            self._doubted = [real(self._state), *map(Path, record.runs)]
+        self._doubted = [real(self._state), *once_writable(self._state)]
         # A working folder that holds these is never shared with a sandbox.
         if not any(within(real(path), Path.cwd()) for path in (self.home, "/usr/bin", "/etc/apt")):
             self._doubted.append(Path.cwd())
+        self.path = os.pathsep.join(filter(self.trusts, _SYSTEM_PATH))
 
     def trusts(self, path: Path | str) -> bool:
         """Every link on the way counts, and a relative path leads into the working folder."""
@@ -72,7 +72,7 @@ class _Machine:
 
     def output(self, argv: Sequence[str], **variables: str) -> str:
         """Not from our own environment, where NODE_OPTIONS or PYTHONPATH could name any code."""
-        environment = {"PATH": os.pathsep.join(_SYSTEM_PATH), "HOME": str(self.home), **variables}
+        environment = {"PATH": self.path, "HOME": str(self.home), **variables}
         try:
             return subprocess.run(
                 argv,
@@ -122,8 +122,8 @@ def _pip(machine: _Machine) -> Iterator[dict[str, object]]:
 def _pip_settings(machine: _Machine) -> dict[str, str]:
     """In pip's order, less the file of a virtual environment, which is often in a project."""
     environ = os.environ
-    system = [*(environ.get("XDG_CONFIG_DIRS") or "/etc/xdg").split(os.pathsep)]
-    user = [machine.home / ".pip", Path(environ.get("XDG_CONFIG_HOME") or machine.home / ".config")]
+    system = (environ.get("XDG_CONFIG_DIRS") or "/etc/xdg").split(os.pathsep)
+    user = Path(environ.get("XDG_CONFIG_HOME") or machine.home / ".config")
     files = [*(Path(folder, "pip/pip.conf") for folder in system), Path("/etc/pip.conf")]
     named = environ.get("PIP_CONFIG_FILE", "")
     if named == os.devnull:
@@ -131,7 +131,7 @@ def _pip_settings(machine: _Machine) -> dict[str, str]:
     elif machine.text(named):
         files.append(Path(named))
     else:
-        files += [user[0] / "pip.conf", user[1] / "pip/pip.conf"]
+        files += [machine.home / ".pip/pip.conf", user / "pip/pip.conf"]
     parser = configparser.RawConfigParser(strict=False)
     parser.optionxform = lambda optionstr: optionstr.lower().replace("_", "-")  # type: ignore[method-assign]
     for path in files:
@@ -181,7 +181,7 @@ def _npm(machine: _Machine) -> Iterator[dict[str, object]]:
 
 def _npm_builtin(machine: _Machine, node: str, npm: str) -> dict[str, str]:
     """npm's own registry and the place of its system-wide file, asked with no file to read."""
-    path = os.pathsep.join((os.path.dirname(node), *_SYSTEM_PATH))
+    path = os.pathsep.join((os.path.dirname(node), machine.path))
     listing = [npm, "config", "get", "--global", "--userconfig=/dev/null", "--logs-max=0"]
     listing += ["--no-update-notifier", "--cache=/dev/null/cache"]
     answers = {
@@ -199,9 +199,12 @@ def _apt(machine: _Machine) -> Iterator[dict[str, object]]:
     named = os.environ.get("APT_CONFIG", "")
     variables = {"APT_CONFIG": named} if machine.text(named) else {}
     argv = [apt, "indextargets", "--no-release-info", "--format", "$(REPO_URI)"]
+    # Or it would spend seconds on building its cache of packages, and as root would write it.
+    argv += ["-oDir::Cache::pkgcache=", "-oDir::Cache::srcpkgcache="]
+    argv += ["-oDir::State::lists=/nonexistent", "-oDir::State::status=/dev/null"]
     for source in dict.fromkeys(machine.output(argv, **variables).split()):
         if source.startswith("mirror+file:"):  # apt-transport-mirror(1)
-            mirrors = machine.text(source.removeprefix("mirror+file:"))
+            mirrors = machine.text(source.removeprefix("mirror+file:").rstrip("/"))
             yield from ({"url": url} for url in re.findall(r"(?m)^https?://\S+", mirrors))
         else:
             yield {"url": source}

@@ -7,7 +7,7 @@ import ipaddress
 import re
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any
-from urllib.parse import unquote, urlsplit
+from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, Field, StringConstraints, model_validator
 
@@ -38,7 +38,7 @@ def _endpoint(url: str) -> Endpoint:
 
 
 def _folder(url: str) -> str:
-    return unquote(urlsplit(url).path).rstrip("/")
+    return urlsplit(url).path.rstrip("/")
 
 
 def _bare_url(text: str) -> str:
@@ -76,9 +76,9 @@ class Registry(Model):
         # A Python index keeps its files beside `simple`, and not below it.
         top = folder.rpartition("/")[0] if capability == "pypi" else folder
         places = [(self.url, top), *((url, _folder(url)) for url in self.downloads)]
-        rules = [self._rule(url, ["GET", "HEAD"], [f"{path}/**"]) for url, path in places]
+        rules = [self._rule(url, ("GET", "HEAD"), [f"{path}/**"]) for url, path in places]
         if capability == "npm":
-            rules.append(self._rule(self.url, ["POST"], [f"{folder}/{end}" for end in _NPM_AUDIT]))
+            rules.append(self._rule(self.url, ("POST",), [f"{folder}/{end}" for end in _NPM_AUDIT]))
         return rules
 
     def is_named_by(self, grants: Sequence[Grant]) -> bool:
@@ -87,10 +87,12 @@ class Registry(Model):
             any(rule.applies_to(endpoint) for rule in grant.allow) for grant in grants
         )
 
-    def _rule(self, url: str, methods: list[str], paths: list[str]) -> AllowRule:
+    def _rule(self, url: str, methods: tuple[str, ...], paths: list[str]) -> AllowRule:
+        # An allow rule needs every reading of a path, and GitLab names a project group%2Fname.
+        paths = list(dict.fromkeys([*paths, *(re.sub("(?i)%2F", "/", path) for path in paths)]))
         addresses = _likely_addresses(url) if self.addresses is None else self.addresses
         return AllowRule(
-            host=str(_endpoint(url)), methods=methods, paths=paths, addresses=addresses
+            host=str(_endpoint(url)), methods=methods, paths=tuple(paths), addresses=addresses
         )
 
 

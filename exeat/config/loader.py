@@ -148,21 +148,42 @@ def _cross_check(root: Node) -> Iterator[Problem]:
                 yield problem_at(root, location, text)
 
     yield from _unknown_capabilities(root)
+    yield from _other_uses_of_secrets(root)
+
+
+def _other_uses_of_secrets(root: Node) -> Iterator[Problem]:
+    secrets, holders = _mapping(root.value, "secrets"), dict(_named_in(root, "secrets", "agents"))
+    for location, secret in _named_in(root, "secrets", "issuers"):
+        holders[location] = secret
+        if secret not in secrets:
+            yield _no_such_secret(root, location, secret)
+    webhook = _mapping(_mapping(root.value, "approvals"), "webhook")
+    if isinstance(signing := webhook.get("secret"), str):
+        if signing not in secrets:
+            yield _no_such_secret(root, ("approvals", "webhook", "secret"), signing)
+        text = "this secret signs the approvals webhook, so it may not be granted; define another"
+        yield from (problem_at(root, at, text) for at, held in holders.items() if held == signing)
     proxy = _mapping(_mapping(root.value, "upstream"), "proxy")
-    if isinstance(secret := proxy.get("credentials"), str) and secret not in secrets:
-        yield _no_such_secret(root, ("upstream", "proxy", "credentials"), secret)
+    if isinstance(login := proxy.get("credentials"), str) and login not in secrets:
+        yield _no_such_secret(root, ("upstream", "proxy", "credentials"), login)
 
 
 def _unknown_capabilities(root: Node) -> Iterator[Problem]:
     own = _mapping(root.value, "capabilities")
-    for section in ("agents", "capabilities"):
+    for location, wanted in _named_in(root, "capabilities", "agents", "capabilities"):
+        if wanted not in names(own):
+            hint = suggest(wanted, names(own), "capabilities")
+            yield problem_at(root, location, f"there is no capability {wanted!r}; {hint}")
+
+
+def _named_in(root: Node, key: str, *sections: str) -> Iterator[tuple[document.Location, str]]:
+    """Each name that an entry of these sections lists under `key`, and its place."""
+    for section in sections:
         for name in (entries := _mapping(root.value, section)):
-            listed = _mapping(entries, name).get("capabilities")
-            for index, wanted in enumerate(listed if isinstance(listed, list) else [listed]):
-                if isinstance(wanted, str) and wanted not in names(own):
-                    hint = suggest(wanted, names(own), "capabilities")
-                    text = f"there is no capability {wanted!r}; {hint}"
-                    yield problem_at(root, (section, name, "capabilities", index), text)
+            listed = _mapping(entries, name).get(key)
+            for index, each in enumerate(listed if isinstance(listed, list) else [listed]):
+                if isinstance(each, str):
+                    yield (section, name, key, index), each
 
 
 def _no_such_secret(root: Node, location: document.Location, name: str) -> Problem:

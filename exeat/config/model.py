@@ -7,13 +7,13 @@ import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
 from pydantic import Field, ValidationError, model_validator
 
 from broker.approvals_config import ApprovalsConfig
 from broker.config import AgentConfig, GrantConfig
-from broker.issuers import IssuerConfig
+from broker.issuers import NOT_LOCAL, IssuerConfig
 from exeat.capabilities import catalogue
 from exeat.capabilities.catalogue import Capability, Catalogue
 from exeat.capabilities.registries import RegistriesConfig
@@ -40,7 +40,7 @@ class ConfigFile(Model):
     agents: dict[Name, AgentConfig] = Field(default_factory=dict)
     capabilities: dict[Name, Capability] = Field(default_factory=dict)
     registries: RegistriesConfig = Field(default_factory=RegistriesConfig)
-    issuers: dict[Name, IssuerConfig] = Field(default_factory=dict)
+    issuers: dict[Annotated[Name, NOT_LOCAL], IssuerConfig] = Field(default_factory=dict)
     approvals: ApprovalsConfig = Field(default_factory=ApprovalsConfig)
     policy: PolicyConfig = Field(default_factory=PolicyConfig)
     upstream: UpstreamConfig = Field(default_factory=UpstreamConfig)

@@ -282,3 +282,17 @@ def test_the_manual_has_every_key():
     keys = {key for model in models for key in model.get("properties", ())}
     assert {"other_credentials", "alphabet", "idle_timeout"} < keys
     assert {key for key in keys if f"`{key}`" not in MANUAL} == set()
+
+
+@pytest.mark.parametrize(
+    ("more", "said"),
+    [
+        ("issuers: {local: {jwks: keys.json}}", "this machine's own name"),
+        ("issuers: {ci: {jwks: keys.json, secrets: [gitlab]}}", "not the name of a secret"),
+        ("approvals: {webhook: {url: 'https://a.test', secret: hook}}", "not the name of a secret"),
+        ("approvals: {webhook: {url: 'https://a.test', secret: github}}", "may not be granted"),
+    ],
+)
+def test_issuers_and_approvals_are_checked_against_the_rest(read, more, said):
+    with pytest.raises(ExeatError, match=said):
+        read(f"{CLEAN}{more}\n")
