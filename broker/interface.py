@@ -150,10 +150,11 @@ class Broker(Protocol):
     def recorder(self, context: Context) -> Recorder:
         """Ask once for each context, and keep the result."""
 
-    def flushed(self) -> asyncio.Future[None]:
+    def flushed(self, at_once: bool = False) -> asyncio.Future[None]:
         """Resolves when all records so far have reached the OS. Each caller gets its own future.
 
         Fails with JOURNAL_FAILED or DISK_FULL. Call it in the same loop turn as `decision`.
+        Unless `at_once`, the write waits for the turn's end, and serves all who ask until then.
         """
 
     async def approval(self, petition: Petition) -> Approval:

@@ -21,6 +21,8 @@ _CHUNK = 64  # of the backlog in one write, so that a write that will fail is ch
 
 log = logging.getLogger(__name__)
 
+LAZY_SECONDS = 0.005  # for which a record that nobody waits for may wait for one that somebody does
+
 
 class Journal:
     def __init__(
@@ -45,7 +47,7 @@ class Journal:
         self._full: Segment | None = None
         self._sync_fault: BaseException | None = None
         self._checkpointing = asyncio.Lock()
-        self._closed = False
+        self._due = self._closed = False
 
     @property
     def healthy(self) -> bool:
@@ -53,15 +55,18 @@ class Journal:
 
     def append(self, body: bytes) -> None:
         """`body` is one JSON object."""
-        if not self._buffer and not self._loop.is_closed():
-            self._loop.call_soon(self._flush)
+        if not self._due and not self._loop.is_closed():
+            self._due = True
+            self._loop.call_later(LAZY_SECONDS, self._flush_when_due)
         self._buffer.append(body)
 
-    def flushed(self) -> asyncio.Future[None]:
+    def flushed(self, at_once: bool = False) -> asyncio.Future[None]:
         waiter = self._loop.create_future()
         self._waiters.append(waiter)
-        if not self._buffer:
+        if at_once or not self._buffer:
             self._flush()
+        elif len(self._waiters) == 1:
+            self._loop.call_soon(self._flush)
         return waiter
 
     async def checkpoint(self) -> None:
@@ -91,6 +96,11 @@ class Journal:
                 await self._off_loop(self._segments.finish, segment)
             except STORE_ERRORS as error:
                 log.error("the audit journal could not be closed: %s", error)
+
+    def _flush_when_due(self) -> None:
+        self._due = False
+        if self._buffer:
+            self._flush()
 
     def _flush(self) -> None:
         batch, self._buffer = self._buffer, []

@@ -108,8 +108,8 @@ class LocalBroker:
     def recorder(self, context: Context) -> Recorder:
         return self._recorders.recorder(context)
 
-    def flushed(self) -> asyncio.Future[None]:
-        return self._journal.flushed()
+    def flushed(self, at_once: bool = False) -> asyncio.Future[None]:
+        return self._journal.flushed(at_once)
 
     async def approval(self, petition: Petition) -> Approval:
         return await self._room.approval(petition, self._writer.id)

@@ -4,14 +4,17 @@ import base64
 import binascii
 import hashlib
 import secrets
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Literal
 from urllib.parse import unquote_to_bytes
 
 from policies.errors import Code, Refusal
 from policies.hosts import Endpoint
 from sidecar.caller import Caller
 from sidecar.gate.messages import Headers
+
+if TYPE_CHECKING:
+    from sidecar.gate.precedent import Precedent
 
 _DELEGATED = "sub-"
 
@@ -37,7 +40,7 @@ class Keyring:
         return self._callers.get(_digest(password), otherwise) if password else otherwise
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Entry:
     """What the edge has learnt of a connection by the time that an engine gets it."""
 
@@ -48,6 +51,7 @@ class Entry:
     tls: bool = False
     server_name: str | None = None
     tunnel: Literal["tcp", "tls"] | None = None
+    last: "Precedent | None" = field(default=None, init=False)
 
     def with_password(self, password: bytes) -> "Entry":
         """The entry of the caller that is named or, if none is, this one."""

@@ -35,7 +35,7 @@ class Stream(asyncio.Protocol):
         self._on_open = on_open
         self._on_close = on_close
         self._waiter: asyncio.Future[None] | None = None
-        self._ended = self._shut = self._paused = self._blocked = False
+        self._ended = self._shut = self.paused = self._blocked = False
 
     # Before a protocol is attached.
 
@@ -119,8 +119,8 @@ class Stream(asyncio.Protocol):
 
     def pause(self, paused: bool) -> None:
         """Stop or resume reading. Bytes already read are still delivered."""
-        if paused != self._paused and not self.is_closing():
-            self._paused = paused
+        if paused != self.paused and not self.is_closing():
+            self.paused = paused
             if paused:
                 self._transport.pause_reading()
             elif not self._ended:

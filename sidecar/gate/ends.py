@@ -1,6 +1,6 @@
 """What an engine gives the gate: the two ends of one request. None of these calls may raise."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
 
@@ -18,12 +18,9 @@ class Route:
     endpoint: Endpoint
     tls: bool
     addresses: list[str]  # each was checked; a name, only where a corporate proxy resolves
-    owner: object = None  # the caller: no connection is shared between two
-
-    @property
-    def key(self) -> Hashable:
-        """Equal for routes that may share a connection, if it leads to one of their addresses."""
-        return self.endpoint, self.tls, self.owner
+    key: Hashable = None
+    """Equal for routes that may share a connection, if it leads to one of their addresses."""
+    answers: Sequence[str] = ()  # all that DNS gave
 
 
 class Upload(Protocol):

@@ -33,22 +33,6 @@ _SAFE_METHODS = (b"GET", b"HEAD", b"OPTIONS")
 
 
 class Exchange:
-    # Class-level defaults: most requests never change most of these.
-    _leave: Leave | None = None
-    _upstream: Upstream | None = None
-    _filter: ReplyFilter | None = None  # a tunnel has none
-    _task: asyncio.Task[None] | None = None
-    _arrival: asyncio.Future[None] | None = None  # the gate is waiting for more of the body
-    _ending: Refusal | None = None
-    _status: int | None = None  # set once the client has been sent a final head
-    _early = b""
-    _request_end: End = None
-    _body_bytes = _wanted = 0
-    _address = ""
-    _last_seen = _quiet_seconds = 0
-    _begun = _done = _continued = _retried = False
-    _client_blocked = _upstream_blocked = False
-
     def __init__(
         self,
         gate: Gate,
@@ -63,6 +47,18 @@ class Exchange:
         self._client = client
         self._upstreams = upstreams
         self._meter = Meter(entry.caller, self._regulate, self.abort)
+        self._leave: Leave | None = None
+        self._upstream: Upstream | None = None
+        self._filter: ReplyFilter | None = None  # a tunnel has none
+        self._task: asyncio.Task[None] | None = None
+        self._arrival: asyncio.Future[None] | None = None  # the gate awaits more of the body
+        self._ending: Refusal | None = None
+        self._status: int | None = None  # set once the client has been sent a final head
+        self._request_end: End = None
+        self._early, self._address = b"", ""
+        self._body_bytes = self._wanted = self._last_seen = self._quiet_seconds = 0
+        self._begun = self._done = self._continued = self._retried = False
+        self._client_blocked = self._upstream_blocked = self._regulated = False
 
     def open(self, data: bytes = b"", end: End = None) -> None:
         """Put the request to the gate, with any of its body that has come. It may end at once."""
@@ -201,7 +197,7 @@ class Exchange:
             await self._gate.review(self._entry.caller, leave, upstream.address)
             self._task, self._begun = None, True
             data, self._early = self._early, b""
-            self._forward(data, self._request_end, leave.outgoing.size if self._head else 0)
+            self._forward(data, self._request_end, leave.outgoing.size)
             if leave.allowed.request.expects_continue:
                 self._continue()
             if data:
@@ -290,7 +286,7 @@ class Exchange:
         """Back-pressure: stop reading from each end whose bytes have nowhere to go."""
         if self._done:
             return
-        waiting = self._meter.waiting
+        waiting, self._regulated = self._meter.waiting, True
         full = len(self._early) >= max(self._wanted, MAX_EARLY)
         self._client.pause(waiting or full or self._upstream_blocked)
         if self._upstream:
@@ -299,16 +295,17 @@ class Exchange:
     # Ending.
 
     def _let_go(self) -> None:
-        if self._upstream:
+        if self._upstream and self._regulated:
             self._upstream.pause(False)
-            self._upstream = None
+        self._upstream = None
 
     def _finish(self, refusal: Refusal | None) -> None:
         if self._done:
             return
         self._done, self._ending = True, refusal
         self._meter.stop()
-        self._wake()
+        if self._arrival:
+            self._wake()
         if upstream := self._upstream:
             self._upstream = None
             upstream.abort()

@@ -8,6 +8,7 @@ from policies.questions import MCP_LISTEN, TOOL_CALL, Call, Decision, Intent, Ki
 from sidecar.caller import Caller, Standing
 from sidecar.gate import bodies, git, reasons, rpc
 from sidecar.gate.bodies import Prefix
+from sidecar.gate.ends import Route
 from sidecar.gate.parse import Request
 from tokenizer.placeholders import Found
 
@@ -22,6 +23,7 @@ class Allowed:
     question: Question
     decision: Decision
     approval: Approval | None = None
+    route: Route | None = None
 
     @property
     def lists_tools(self) -> bool:

@@ -51,11 +51,8 @@ class Outgoing:
     target: bytes
     headers: Headers
     length: int | None  # None: a body of undeclared length, which the engine must frame
-
-    @property
-    def size(self) -> int:
-        """Of the head, as HTTP/1.1 writes it."""
-        return len(self.method) + len(self.target) + len(header_block(self.headers)) + 16
+    block: bytes  # `header_block(headers)`
+    size: int  # of the head, as HTTP/1.1 writes it
 
     def __repr__(self) -> str:
         return f"Outgoing({self.method!r}, <redacted>)"
@@ -70,6 +67,8 @@ class ReplyHead:
     """Set by the gate. False: a body of undeclared length follows, which the engine must frame."""
     closes: bool = False
     """Set by the gate. An HTTP/1 connection must carry no further request."""
+    block: bytes = b""
+    """`header_block(headers)`, where the gate has made it anyway."""
 
 
 def header_block(headers: Sequence[tuple[bytes, bytes]]) -> bytes:

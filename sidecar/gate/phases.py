@@ -21,8 +21,9 @@ from sidecar.gate.bodies import Prefix
 from sidecar.gate.ends import Route, Upload
 from sidecar.gate.holding import hold
 from sidecar.gate.judging import Allowed, decide
-from sidecar.gate.messages import Outgoing, ReplyHead, RequestHead, Worded
+from sidecar.gate.messages import Outgoing, ReplyHead, RequestHead, Worded, header_block
 from sidecar.gate.parse import NOT_TRAILERS, Request, parse_request, parse_tunnel
+from sidecar.gate.precedent import Precedent
 from sidecar.gate.records import Records, as_refusal
 from sidecar.subject import subject_of
 from tokenizer.finder import Header
@@ -64,29 +65,40 @@ class Gate:
 
     async def admit(self, entry: Entry, head: RequestHead | None, upload: Upload) -> Leave | Answer:
         """Give leave, or raise a `Refusal` that is already recorded. A tunnel has no `head`."""
-        caller, request = entry.caller, None
+        caller, request, last = entry.caller, None, entry.last
+        if last and not (head and last.covers(head, caller.standing)):
+            last = None
         try:
-            if entry.keyring:
-                raise unidentified()
-            max_head = self.limits.header_bytes
-            request = parse_request(head, max_head, entry) if head else parse_tunnel(entry)
+            request = last.allowed.request if last else self._parse(entry, head)
             self._check_caller(caller)
             if request.endpoint.host == DESK_HOST and head and self.desk:
                 return await self.desk(caller, request, upload.prefix)
-            allowed = await decide(caller, request, upload.prefix)
+            allowed = last.allowed if last else await decide(caller, request, upload.prefix)
             if allowed.decision.asks:
                 allowed.approval = await hold(self.broker, allowed, upload)
                 allowed = await self._renewed(caller, allowed)
-            secrets = await self._fetch(allowed)
-            await self._reserve(allowed)
+            secrets, store = {}, self.broker.secrets
+            for name in allowed.found.secrets:
+                secrets[name] = store.cached(name) or await store.get(name)
+            size = request.size + (request.length or 0) or 1
+            if not allowed.standing.allowance.admit(size):
+                await allowed.standing.allowance.admit_waiting(size)
         except Exception as error:
             raise self.refuse(entry, error, request or head) from None
 
-        decision_id = self.records.allow(allowed, list(secrets.values()))
+        decision_id = self.records.allow(allowed, secrets)
         try:
-            await self.broker.flushed()  # no DNS query or packet leaves before this
-            route = await self._resolve(caller, allowed)
-            return Leave(allowed, decision_id, route, self._swap(allowed, secrets))
+            # No DNS query or packet leaves before this. A lone request has no others to wait for.
+            await self.broker.flushed(len(caller.exchanges) == 1)
+            endpoint = request.endpoint
+            answers = self.dialler.known(endpoint) or await self.dialler.resolve(endpoint)
+            route = self._route(caller, allowed, answers)
+            if last and last.secrets == secrets:
+                return Leave(allowed, decision_id, route, last.outgoing)
+            outgoing = self._swap(allowed, secrets)
+            if head and not allowed.approval:
+                entry.last = Precedent(head, allowed, secrets, outgoing)
+            return Leave(allowed, decision_id, route, outgoing)
         except Exception as error:
             refusal = as_refusal(error)
             self.records.settle(caller, allowed, decision_id, refusal, refusal.code.status)
@@ -175,27 +187,26 @@ class Gate:
         self._check_chain(caller.standing)
         return allowed
 
-    # Phase 4: reserve budget, and have the secrets at hand.
+    # Phases 1 and 2: identify, and parse.
 
-    async def _reserve(self, allowed: Allowed) -> None:
-        size = allowed.request.size + (allowed.request.length or 0) or 1
-        if not allowed.standing.allowance.admit(size):
-            await allowed.standing.allowance.admit_waiting(size)
+    def _parse(self, entry: Entry, head: RequestHead | None) -> Request:
+        if entry.keyring:
+            raise unidentified()
+        return parse_request(head, self.limits.header_bytes, entry) if head else parse_tunnel(entry)
 
-    async def _fetch(self, allowed: Allowed) -> dict[str, Secret]:
-        store = self.broker.secrets
-        return {name: store.cached(name) or await store.get(name) for name in allowed.found.secrets}
+    # Phases 6 and 7: check what the name resolved to, and swap.
 
-    # Phases 6 and 7: resolve, and swap.
-
-    async def _resolve(self, caller: Caller, allowed: Allowed) -> Route:
+    def _route(self, caller: Caller, allowed: Allowed, answers: Sequence[str]) -> Route:
+        if allowed.route and allowed.route.answers is answers:
+            return allowed.route
         endpoint = allowed.request.endpoint
-        answers = self.dialler.known(endpoint) or await self.dialler.resolve(endpoint)
         addresses = [address for address in answers if self._may_dial(allowed, address)]
         if not addresses:
             raise reasons.address_refusal(endpoint, answers[0])
         self.dialler.refuse_own(addresses, endpoint.port)
-        return Route(endpoint, allowed.request.protocol == "https", addresses, caller)
+        tls = allowed.request.protocol == "https"
+        allowed.route = Route(endpoint, tls, addresses, (endpoint, tls, caller), answers)
+        return allowed.route
 
     def _may_dial(self, allowed: Allowed, address: str) -> bool:
         endpoint = allowed.request.endpoint
@@ -214,7 +225,9 @@ class Gate:
         target = request.path.encode(errors="surrogateescape")
         if request.query is not None:
             target += b"?" + query
-        return Outgoing(request.methods[0].encode(), target, headers, request.length)
+        method, block = request.methods[0].encode(), header_block(headers)
+        size = len(method) + len(target) + len(block) + 16 if method else 0
+        return Outgoing(method, target, headers, request.length, block, size)
 
 
 def too_many(limit: int) -> Refusal:

@@ -21,11 +21,11 @@ class Records:
     def __init__(self) -> None:
         self.metrics = Metrics()
 
-    def allow(self, allowed: Allowed, secrets: Sequence[Secret]) -> str:
+    def allow(self, allowed: Allowed, secrets: Mapping[str, Secret]) -> str:
         detail = detail_of(allowed.question, allowed.decision)
         if approval := allowed.approval:
             detail = detail | {"approval": {"id": approval.id, "by": approval.by}}
-        return _decision(allowed.standing, allowed.request, None, secrets, detail)
+        return _decision(allowed.standing, allowed.request, None, [*secrets.values()], detail)
 
     def refuse(self, caller: Caller, request: Request, refusal: Refusal) -> Worded:
         detail = refusal.detail if isinstance(refusal, Denied) else {}

@@ -46,29 +46,32 @@ class ReplyFilter:
 
     def head(self, head: ReplyHead) -> int:
         """Rewrite `head` in place, and return the size that it had."""
-        block = head.reason + b"\r\n" + header_block(head.headers)
-        if len(block) > MAX_REPLY_HEAD:
-            raise head_too_large()
-        if self._scrubber.scrub(block) is not block:
-            head.reason = self._scrubber.scrub(head.reason)
-            head.headers = self._scrub_fields(head.headers)
-
-        headers: Headers = []
+        kept: Headers = []
         noted: dict[bytes, bytes] = {}
+        size = 19  # the version, the status, and the ends of the first, last and blank lines
         for header in head.headers:
             name = header[0].lower()
             if name in _NOTED:
                 noted[name] = noted[name] + b"," + header[1] if name in noted else header[1]
                 if name in _DROPPED:
+                    size += len(name) + len(header[1]) + 4
                     continue
-            headers.append(header)
-        head.headers = headers
+            kept.append(header)
+        head.headers, head.block = kept, header_block(kept)
+
+        text = head.reason + b"\n" + head.block
+        size += len(text) - (1 if kept else 3)
+        if size > MAX_REPLY_HEAD:
+            raise head_too_large()
+        if self._scrubber.scrub(text) is not text:
+            head.reason = self._scrubber.scrub(head.reason)
+            head.headers, head.block = self._scrub_fields(kept), b""
 
         if head.status == 101:
             self._upgrade(head, noted)
         elif head.status >= 200:
             self._expect_body(head, noted)
-        return len(block) + 17  # the version, the status and the last two line ends
+        return size
 
     def body(self, data: bytes, last: bool) -> bytes:
         if self._body is not None:
@@ -99,14 +102,14 @@ class ReplyFilter:
             events = kind.startswith(b"text/event-stream")
             self._body = ToolListFilter(self._body, self._allowed.may_call, events)
             head.headers = [each for each in head.headers if each[0].lower() != b"content-length"]
-            head.sized = False
+            head.sized, head.block = False, b""
 
     def _upgrade(self, head: ReplyHead, noted: dict[bytes, bytes]) -> None:
         if not self._request.websocket or tokens(noted.get(b"upgrade", b"")) != [b"websocket"]:
             raise _unfit("switched to a protocol that was not asked for")
         if b"sec-websocket-extensions" in noted:
             raise Refusal(Code.UNSCANNABLE_REPLY, "the upstream chose a WebSocket extension")
-        head.headers += UPGRADE_TO_WEBSOCKET
+        head.headers, head.block = [*head.headers, *UPGRADE_TO_WEBSOCKET], b""
         self._body = FramedScrubber(self._scrubber, websocket_frame)
 
     def _scrub_fields(self, fields: Headers) -> Headers:

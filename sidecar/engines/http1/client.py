@@ -237,7 +237,8 @@ class ClientConnection(asyncio.Protocol):
             return self._refuse(request, self._fault)
         if request.version not in ("1.1", "1.0"):
             return self._refuse(request, Refusal(Code.MALFORMED_REQUEST, "this is not HTTP/1.1"))
-        self._regulate()
+        if self._queue or self._fault or self._after_handshake or self._stream.paused:
+            self._regulate()
         self._exchange = Exchange(self._gate, self._entry, request.head, self, self._upstreams)
         return self._exchange.open(*self._take_body(request))
 
@@ -257,7 +258,7 @@ class ClientConnection(asyncio.Protocol):
             self._replying = True
         elif not modern:
             return b""
-        fields = header_block(head.headers) + b"\r\n" if head.headers else b""
+        fields = (head.block or header_block(head.headers)) + b"\r\n" if head.headers else b""
         return b"HTTP/1.1 %d %b\r\n%b%b\r\n" % (head.status, head.reason, fields, ours)
 
     def _replied(self, request: _Parsed) -> None:
@@ -268,7 +269,7 @@ class ClientConnection(asyncio.Protocol):
             self._abandon()
         elif self._queue or self._fault or self._ended:
             asyncio.get_running_loop().call_soon(self._next)  # others get a turn in between
-        else:
+        elif self._stream.paused:
             self._stream.pause(False)
 
     def _close_if_unanswered(self) -> None:

@@ -9,7 +9,7 @@ from sidecar.engines.http1.wire import CHUNKED, chunk
 from sidecar.engines.pool import Pool
 from sidecar.gate.ends import Route
 from sidecar.gate.exchange import Exchange
-from sidecar.gate.messages import End, Headers, Outgoing, ReplyHead, header_block
+from sidecar.gate.messages import End, Headers, Outgoing, ReplyHead
 from sidecar.gate.replies import MAX_REPLY_HEAD, head_too_large
 from sidecar.stream import Stream
 
@@ -55,7 +55,7 @@ class UpstreamConnection(asyncio.Protocol):
             % (
                 request.method,
                 request.target,
-                header_block(request.headers),
+                request.block,
                 CHUNKED if self._chunked else b"",
                 chunk(data, end) if self._chunked else data,
             )
