@@ -22,7 +22,7 @@ from exeat.launcher import launched_by
 from exeat.revoked import Revocations
 from exeat.sightings import Sighting, sightings
 from exeat.spelling import suggest
-from exeat.terminal import printable
+from exeat.terminal import counted, note, printable
 from policies.errors import ExeatError
 
 EXAMPLES = """\
@@ -150,7 +150,20 @@ def _revoke_link(args: argparse.Namespace, project: str, config: Config | None, 
     by = launched_by()
     added = revoke_link(home, project, seen.link, by=by, issuer=seen.issuer, agent=seen.path)
     _report(added, printable(f"the link {seen.link[:12]}" + (seen.path and f" of {seen.path}")))
+    with suppress(ExeatError):
+        _mention_others(seen, project, home)
     return 0
+
+
+def _mention_others(seen: Sighting, project: str, home: Path) -> None:
+    """A run-time delegate is signed again when its parent renews, so an id may be out of date."""
+    others = {each.link for each in sightings(home, project) if each[:2] == seen[:2]}
+    others -= {each.subject for each in Revocations(home).all}
+    if others:
+        note(
+            f"{seen.path} has had {counted(len(others), 'other link')}, not revoked; "
+            f"`exeat revoke --agent {seen.path}` covers them all"
+        )
 
 
 def _is_minted(path: str, config: Config | None) -> bool:

@@ -3,8 +3,10 @@ import asyncio
 import pytest
 
 from broker.audit import journal_records
+from broker.database import open_database
+from broker.home import private_folder
 from broker.minting import mint
-from broker.revocations import revoke, unrevoke
+from broker.revocations import MIGRATIONS, revoke, revoke_link, unrevoke
 from broker.verify import verify
 from policies.errors import ExeatError, Refusal
 from tests.support.brokers import agents, family, open_broker, until
@@ -35,6 +37,21 @@ async def test_a_revocation_outlasts_restarts_and_new_chains(home):
     assert not unrevoke(home, "acme", "lead/a", by="admin")
     async with open_broker(home) as broker:
         assert broker.revoked(family(home, "a"))
+
+
+async def test_a_revoked_link_covers_only_the_chains_that_have_it(home):
+    below, minted_again = family(home, "a", task="42"), family(home, "a", task="42")
+    assert revoke_link(home, "acme", below.links[1].id, by="admin")
+    async with open_broker(home) as broker:
+        assert (broker.revoked(below), broker.revoked(minted_again)) == (True, False)
+
+
+async def test_a_list_in_the_first_format_keeps_its_revocations(home):
+    db = open_database(private_folder(home) / "revocations.db", MIGRATIONS[:1])
+    db.execute("INSERT INTO revocations VALUES ('local', 'acme', 'path', 'lead/a', 0)")
+    db.close()
+    async with open_broker(home) as broker:
+        assert (broker.revoked(family(home, "a")), broker.revoked(family(home))) == (True, False)
 
 
 async def test_a_list_that_cannot_be_read_refuses_everyone_until_it_can(home, monkeypatch):

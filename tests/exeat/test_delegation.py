@@ -232,6 +232,13 @@ def test_a_revoked_link_ends_all_that_its_holder_signs_but_not_its_name(say, des
     assert (listed["agent"], listed["link"]) == ("lead/ci", held.chain.id)
 
 
+def test_revoking_one_of_an_agents_links_mentions_the_rest(say, capsys):
+    for file in ("old.chain", "new.chain"):
+        say(f"{TO_CI} {READ} --out {file}")
+    assert main(["revoke", "--chain", "old.chain"]) == 0
+    assert "lead/ci has had 1 other link, not revoked" in capsys.readouterr().err
+
+
 def test_a_link_that_each_run_mints_afresh_is_revoked_by_its_path(say):
     say(f"delegate --agent reviewer --task T-1 --name ci --holder ci.key.pub {READ} --out ci.chain")
     *minted, _ = rows(say("chain show --chain ci.chain --format jsonl"))
