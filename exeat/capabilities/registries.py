@@ -82,10 +82,12 @@ class Registry(Model):
         return rules
 
     def is_named_by(self, grants: Sequence[Grant]) -> bool:
+        """Every link must cover the host, and the last by name: `*` says nothing of a mirror."""
         endpoint = _endpoint(self.url)
-        return bool(grants) and all(
-            any(rule.applies_to(endpoint) for rule in grant.allow) for grant in grants
-        )
+        hosts = [
+            {r.pattern.host for r in grant.allow if r.applies_to(endpoint)} for grant in grants
+        ]
+        return bool(hosts) and all(hosts) and endpoint.host in hosts[-1]
 
     def _rule(self, url: str, methods: tuple[str, ...], paths: list[str]) -> AllowRule:
         # An allow rule needs every reading of a path, and GitLab names a project group%2Fname.

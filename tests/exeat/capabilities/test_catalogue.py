@@ -233,7 +233,7 @@ def test_variables_go_only_to_a_chain_that_reaches_the_registry(read):
     narrowed = config.client_settings([python, both])
     assert narrowed["UV_DEFAULT_INDEX"] == "https://mirror.test:8443/api/py/simple/"
     assert "npm_config_registry" not in narrowed
-    assert config.client_settings([Grant()]) == config.client_settings([]) == {}
+    assert config.client_settings([Grant(allow="*")]) == config.client_settings([]) == {}
 
 
 @pytest.mark.parametrize(
