@@ -5,6 +5,7 @@ See gitprotocol-http(5), gitprotocol-pack(5) and Git LFS's batch and locking API
 
 import re
 import zlib
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from urllib.parse import unquote_plus
@@ -17,6 +18,8 @@ from sidecar.gate.parse import Request
 
 MAX_COMMANDS = 1024 * 1024  # bytes before the pack: about ten thousand refs
 
+type _Listener = Callable[[set[bytes]], None]
+
 _HINT = re.compile(r"(?i)git|/info/|/objects/")
 _STEP = re.compile(r"(?i)/(.+?)(?:\.git)?/+(info/+refs|git-upload-pack|git-receive-pack)/*")
 _LFS = re.compile(
@@ -25,6 +28,7 @@ _LFS = re.compile(
     r"|locks(?:/verify|/\w+/unlock)?)"
 )
 _FILES = re.compile(r"(?i)/(.+?)(?:\.git/.*|/info/lfs/.*|/objects/(?:info|pack|[0-9a-f]{2})/.*)")
+_REPORTS = {b"report-status", b"report-status-v2"}
 _GZIP = (b"gzip", b"x-gzip")
 _LENGTH = re.compile(rb"[0-9a-fA-F]{4}")
 _OBJECT = rb"([0-9a-f]{40}|[0-9a-f]{64})"
@@ -56,33 +60,29 @@ async def read_body(git: Git, request: Request, prefix: Prefix) -> Git:
     """Fill in what the body says. If that can't be read, it stays a push of unknown refs."""
     if request.readings[0].endswith("/objects/batch"):
         return await _read_batch(git, request, prefix)
-    if not (commands := await _read_commands(request.content_encoding, prefix)):
-        return git
-    updates, capabilities = tuple(commands.updates), commands.capabilities
-    if _is_from(request, b"git/") and capabilities & {b"report-status", b"report-status-v2"}:
-        request.wording = partial(git_wording.as_push_report, updates, capabilities)
-    return git._replace(updates=updates)
+    offered: set[bytes] = set()
+    git = await read_push(git, request.content_encoding, prefix, offered.update)
+    if git.updates and _is_from(request, b"git/") and offered & _REPORTS:
+        request.wording = partial(git_wording.as_push_report, git.updates, offered)
+    return git
 
 
-async def read_push(git: Git, encoding: bytes, prefix: Prefix) -> Git:
+async def read_push(
+    git: Git, encoding: bytes, prefix: Prefix, on_capabilities: _Listener | None = None
+) -> Git:
     """The refs, from the commands that open the body. The pack that follows is left to stream."""
-    commands = await _read_commands(encoding, prefix)
-    return git._replace(updates=tuple(commands.updates)) if commands else git
-
-
-async def _read_commands(encoding: bytes, prefix: Prefix) -> "_Commands | None":
     wanted, seen = 4, 0
     with suppress(ValueError, zlib.error):
         commands = _Commands(encoding.lower())
-        while True:
-            data = await prefix(wanted)
-            if commands.feed(data[seen:]):
-                return commands
+        while not commands.feed((data := await prefix(wanted))[seen:]):
             if (seen := len(data)) < wanted or seen > MAX_COMMANDS:
-                break
+                return git
             # Ask for little more, since a client may pause before the pack; but not byte by byte.
             wanted = seen + 1 + seen // 1024
-    return None
+        if on_capabilities:
+            on_capabilities(commands.capabilities)
+        return git._replace(updates=tuple(commands.updates))
+    return git
 
 
 async def _read_batch(git: Git, request: Request, prefix: Prefix) -> Git:

@@ -5,7 +5,7 @@ import json
 from urllib.parse import parse_qsl, urlsplit
 
 import pytest
-from graphql import build_schema, graphql_sync
+from graphql import build_schema, get_introspection_query, graphql_sync
 
 from tests.support.intents import HOST, serving
 from tests.support.programs import program
@@ -22,6 +22,7 @@ RULES = {
         {"paths": "/graphql", "graphql": {"operations": "query"}},
         {"paths": "/graphql", "graphql": {"operations": "mutation", "fields": "add*"}},
         {"paths": "/open/**"},
+        {"paths": "/open/v2", "graphql": {"operations": "query"}},
     ],
     "deny": [
         {"paths": "/graphql", "graphql": {"operations": "query", "fields": "salaries"}},
@@ -127,8 +128,6 @@ def test_what_is_allowed_runs(server, request_, ran):
 
 
 def test_introspection_is_a_query(server):
-    from graphql import get_introspection_query
-
     assert send(server, post(get_introspection_query())).status_code == 200
 
 
@@ -210,7 +209,7 @@ def test_a_denied_field_is_denied_under_an_alias_and_a_final_slash(server):
     assert refusal(server, post(DELETE), "/open/API/")["code"] == "denied_by_rule"
 
 
-@pytest.mark.parametrize("path", ["/graphql", "/open/graphql", "/open/api"])
+@pytest.mark.parametrize("path", ["/graphql", "/open/graphql", "/open/api", "/open/v2"])
 def test_the_teams_rego_reads_the_fields(server, path):
     said = refusal(server, post("{ viewer trail: audit }"), path)
     assert (said["code"], said["reason"]) == ("denied_by_org", "the audit trail is for people")
