@@ -54,7 +54,8 @@ class LocalBroker:
         self._clock = clock
         self._segment_size = segment_size
         self._allowances: dict[Payer, BlockAllowance] = {}
-        self._room = WaitingRoom(self._home, approvals or ApprovalsConfig(), secrets, clock)
+        approvals = approvals or ApprovalsConfig()
+        self._room = WaitingRoom(self._home, approvals, secrets, self.revoked, clock)
         self._callbacks: list[Callable[[], None]] = []
         self._trusted_until = 0.0
         self._failing: set[str] = set()  # the ledger's methods whose last call failed

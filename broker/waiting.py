@@ -10,6 +10,7 @@ from pathlib import Path
 from broker import approvals
 from broker.approvals import Answer, Case
 from broker.approvals_config import ApprovalsConfig
+from broker.chains import Chain
 from broker.database import STORE_ERRORS, NewerFormat, store_refusal
 from broker.interface import Approval, Declined, Petition
 from broker.webhook import Notifier
@@ -22,15 +23,21 @@ class WaitingRoom:
     """One thread does all its work on the store, so a withdrawal can't overtake its filing."""
 
     def __init__(
-        self, home: Path, config: ApprovalsConfig, store: SecretStore, clock: Callable[[], float]
+        self,
+        home: Path,
+        config: ApprovalsConfig,
+        store: SecretStore,
+        revoked: Callable[[Chain], bool],
+        clock: Callable[[], float],
     ) -> None:
         self.config = config
         self._home = home
+        self._revoked = revoked
         self._clock = clock
         self._notifier = Notifier(store, clock)
         self._thread = ThreadPoolExecutor(1, "approvals")
         self._holding: set[str] = set()
-        self._waiting: dict[str, asyncio.Event] = {}  # those of them that are in the store
+        self._waiting: dict[str, tuple[Chain, asyncio.Event]] = {}  # those that are in the store
 
     async def approval(self, petition: Petition, writer: str) -> Approval:
         config = self.config
@@ -38,7 +45,7 @@ class WaitingRoom:
         self._holding.add(case.id)
         try:
             answer = await self._in_store(approvals.file_case, case, config.max_pending)
-            answer = answer or await self._wait(case, config)
+            answer = answer or await self._wait(case, petition.context.chain, config)
         except asyncio.CancelledError:
             with suppress(RuntimeError):  # the thread has ended, and `close` has tidied
                 self._thread.submit(approvals.close_case, self._home, case.id)
@@ -54,11 +61,13 @@ class WaitingRoom:
         return answer.given
 
     async def look(self, writer: str) -> None:
-        """Wake the requests that have been answered."""
+        """Wake the requests that have been answered, and those whose agents are revoked."""
         if waiting := dict(self._waiting):
             with suppress(Refusal):  # each is told of a lasting fault when its time is up
-                for case_id in waiting.keys() - await self._in_store(approvals.unanswered, writer):
-                    waiting[case_id].set()
+                unanswered = await self._in_store(approvals.unanswered, writer)
+                for case_id, (chain, woken) in waiting.items():
+                    if case_id not in unanswered or self._revoked(chain):
+                        woken.set()
 
     async def tidy(self, writer: str) -> None:
         with suppress(Refusal):
@@ -70,13 +79,16 @@ class WaitingRoom:
         await self.tidy(writer)
         self._thread.shutdown(wait=False)
 
-    async def _wait(self, case: Case, config: ApprovalsConfig) -> Answer | None:
-        self._waiting[case.id] = answered = asyncio.Event()
+    async def _wait(self, case: Case, chain: Chain, config: ApprovalsConfig) -> Answer | None:
+        woken = asyncio.Event()
+        self._waiting[case.id] = chain, woken
         self._notifier.notify(case, config.webhook)
         with suppress(TimeoutError):
-            await asyncio.wait_for(answered.wait(), config.timeout)
+            await asyncio.wait_for(woken.wait(), config.timeout)
         answer = await self._in_store(approvals.close_case, case.id)
-        if answer is None and answered.is_set():
+        if self._revoked(chain):
+            raise Refusal(Code.CHAIN_REVOKED, f"{chain.path} has been revoked", "stop this work")
+        if answer is None and woken.is_set():
             reason = "the request was withdrawn from those that wait for approval"
             raise Refusal(Code.APPROVALS_FAILED, reason, "send it again")
         return answer

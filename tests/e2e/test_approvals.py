@@ -10,7 +10,7 @@ import pytest
 
 from broker.approvals import list_cases
 from tests.support.git import GitServer
-from tests.support.programs import program, wait_until
+from tests.support.programs import ROOT, program, wait_until
 from tests.support.serve import Project, Running
 from tests.support.upstream import Upstream
 from tests.support.wire import Wire, head
@@ -235,7 +235,8 @@ def test_an_approval_cannot_be_given_from_inside_the_sandbox(office):
     script = f"""
         curl -sS -d 1 {office.url}/pay > answer &
         until [ -s id ]; do sleep 0.1; done
-        EXEAT_HOME={project.home} {sys.executable} -m exeat approvals approve $(cat id) 2> tried
+        export EXEAT_HOME={project.home} PYTHONPATH={ROOT}
+        {sys.executable} -m exeat approvals approve $(cat id) 2> tried
         echo $? > status
         wait
     """
