@@ -35,11 +35,14 @@ def test_the_version(capsys):
 
 @pytest.mark.parametrize("name", COMMANDS)
 def test_help_has_examples_that_parse(name):
-    parser = parser_for(name)
-    examples = re.findall(rf"exeat {name}\b([^|>\n]*)", parser.epilog)
-    assert examples
-    for example in examples:
-        parser.parse_args(shlex.split(example))
+    examples = re.findall(r"\bexeat (\w[^|>&;\n]*)", parser_for(name).epilog)
+    modules = set()
+    for words in map(shlex.split, examples):
+        length = 2 if " ".join(words[:2]) in COMMANDS else 1
+        command = " ".join(words[:length])
+        parser_for(command).parse_args(words[length:])
+        modules.add(COMMANDS[command].module)
+    assert COMMANDS[name].module in modules
 
 
 @pytest.mark.parametrize("name", COMMANDS)
