@@ -9,7 +9,7 @@ from pathlib import Path
 from exeat.config import Config, load
 from exeat.session import Session
 from exeat.terminal import note
-from policies.bundles import policy_files
+from policies.disk import policy_files
 from policies.errors import ExeatError
 
 POLL_SECONDS = 0.5
@@ -65,7 +65,7 @@ class Watcher:
     def _stamps(self) -> dict[Path, Stamp]:
         config, proxy = self._config, self._config.upstream.proxy
         paths = [config.named, config.upstream.ca_file, proxy.ca_file if proxy else None]
-        for path in config.policy.rego:
+        for path in config.policy.paths:
             with suppress(OSError):  # loading it will say why
                 paths += policy_files(path)
         return {path: _stamp(path) for path in paths if path}

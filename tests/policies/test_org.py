@@ -1,5 +1,6 @@
 """A team's own Rego, compiled by the real `opa`."""
 
+import asyncio
 import json
 import subprocess
 
@@ -9,6 +10,7 @@ from policies.config import PolicyConfig
 from policies.errors import Code, ExeatError, Refusal
 from policies.policy import Policy
 from policies.questions import Git, RefUpdate
+from policies.reads import Reads
 from tests.policies.asking import ask, decide, opa_eval, question, subject_of
 from tests.support.programs import PATH, program
 
@@ -133,7 +135,7 @@ def test_what_is_not_a_policy_is_named(folder):
         ('deny contains "no"', "main", r"package exeat.org"),
         ('denny contains "no"', "exeat.org", "no deny or ask set"),
         ("deny := true", "exeat.org", "no deny or ask set"),
-        ("deny contains crypto.md5(input.request.host)", "exeat.org", "calls crypto.md5"),
+        ("deny contains crypto.md5(input.request.host)", "exeat.org", "crypto.md5.*policy.opa_url"),
     ],
 )
 def test_rego_that_could_not_deny_does_not_load(load, rules, package, why):
@@ -147,12 +149,37 @@ CALLS = [
     'sprintf("%v", [{"a": [1, "b"]}])',
     'sprintf("%q %5d|%-5s|%05d %x %.2f", ["a\\"b", 1, "a", 42, 255, 1.005])',
     'sprintf("%s and %s", ["one"])',
+    'sprintf("%s", ["one", 2, "three"])',
+    'sprintf("%d %s %t %f", ["a", 1, true, 2])',
+    'sprintf("%v %v %v %v", [1234567.5, 0.00001, 100.25, {"b": 1, "a": 2}])',
     "time.date(1772409599000000000)",
     'time.date([1772409599000000000, "Asia/Tokyo"])',
     'time.clock([1782409599000000000, "America/New_York"])',
     "time.weekday(1772409599000000000)",
     'time.parse_rfc3339_ns("2026-03-01T12:00:00.25+01:00")',
     '[ns | ns := time.parse_rfc3339_ns("2026-02-30T12:00:00Z")]',
+    "time.format(1772409599120000000)",
+    'time.format([1782409599000000000, "Asia/Kolkata"])',
+    'time.format([1772709599000000000, "America/New_York", "RFC1123"])',
+    'time.format([-1, "UTC", "Monday January _2 002 3:4:5.000 pm 06 -07 Z07:00 Month _2006"])',
+    'time.parse_ns("2006-01-02", "2026-03-01")',
+    'time.parse_ns("RFC822Z", "01 mar 69 10:00 -0330")',
+    'time.parse_ns("UnixDate", "Sun Mar  1 10:00:01.5 UTC 2026")',
+    'time.parse_ns("1/2/2006 3:04PM", "3/1/2026 12:05AM")',
+    '[ns | ns := time.parse_ns("15:04", "09:00")]',
+    '[ns | ns := time.parse_ns("2006-01-02", "2026-3-1")]',
+    '[ns | some text in ["-1h30.5m", "0", "1.5us", "2d", "1w", "1y"]; '
+    "ns := time.parse_duration_ns(text)]",
+    '[ns | some text in ["", "5", "1 h", "9999999h"]; ns := time.parse_duration_ns(text)]',
+    "time.add_date(1769860800000000005, 0, 1, 0)",
+    "time.add_date(1769860800000000000, -1, -14, 400)",
+    'time.add_date([1772868600000000000, "America/New_York"], 0, 0, 1)',
+    'time.add_date([1774657800000000000, "Europe/Berlin"], 0, 0, 211)',
+    'time.add_date([1774661400000000000, "Europe/Berlin"], 0, 0, 1)',
+    'time.add_date([1774661400000000000, "Europe/Berlin"], 0, 0, 211)',
+    "[ns | ns := time.add_date(0, 300, 0, 0)]",
+    "time.diff(1769860800000000000, 1772323199000000000)",
+    'time.diff([1872409599000000000, "Asia/Tokyo"], 1769860800000000000)',
 ]
 
 
@@ -163,7 +190,9 @@ def test_the_built_ins_that_the_host_supplies_answer_as_opa_does(load):
         deny contains answers[to_number(trim_left(input.request.path, "/"))]
     """)
     messages = (objection(policy, "GET", f"https://a.test/{at}")[1] for at in range(len(CALLS)))
-    assert [json.loads(message)[1] for (message,) in messages] == opa_eval(f"[{', '.join(CALLS)}]")
+    ours = [json.loads(message)[1] for (message,) in messages]
+    theirs = opa_eval(f"[{', '.join(CALLS)}]")
+    assert dict(zip(CALLS, ours, strict=True)) == dict(zip(CALLS, theirs, strict=True))
 
 
 def test_a_decision_that_read_the_clock_is_not_cached(load):
@@ -171,6 +200,19 @@ def test_a_decision_that_read_the_clock_is_not_cached(load):
     judge = load("deny contains time.now_ns()").judge(subject_of(OPEN))
     assert decide(judge, asked).objection != decide(judge, asked).objection
     assert judge.cached(asked) is None
+
+
+def test_the_clock_stands_still_for_a_decision_and_can_be_set(load):
+    judge = load("deny contains time.now_ns()\ndeny contains time.now_ns()").judge(subject_of(OPEN))
+    asked = question("GET POST", "https://a.test/")
+    assert len(decide(judge, asked).objection[1]) == 1
+    assert asyncio.run(judge.decide(asked, now=12.5)).objection[1] == ("12500000000",)
+
+
+def test_the_chain_is_there_for_rego_that_reads_it(load):
+    policy = load("import input.chain as links\ndeny contains links[0].grant.allow[1].host")
+    assert objection(policy, "GET", "https://a.test/")[1] == ("b.test",)
+    assert policy.reads == Reads(frozenset(["chain"]), clock=False)
 
 
 def test_a_failure_refuses_that_request_alone(load):
@@ -188,7 +230,7 @@ def test_a_failure_refuses_that_request_alone(load):
         level := 1 if input.request.path == "/conflict"
         level := 2 if input.request.path == "/conflict"
         deny contains "high" if level > 2
-        deny contains sprintf("%d", [input.request.host]) if input.request.path == "/format"
+        deny contains sprintf("%#v", [input.request.host]) if input.request.path == "/format"
     """).judge(subject_of(OPEN))
     for path, codes in {
         "/endless": {Code.POLICY_TIMEOUT},
