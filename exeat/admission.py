@@ -10,6 +10,7 @@ from pathlib import Path
 
 from exeat.config import Config, load
 from exeat.config.model import DEFAULT_FILE
+from exeat.desk.inside import PROGRAM
 from exeat.links import real, route, within, within_any
 from exeat.runtimes.base import Mount, SandboxSpec
 from exeat.runtimes.view import SYSTEM_FOLDERS
@@ -63,6 +64,8 @@ def sandbox_spec(
         search_path=tuple(Path(entry) for entry in entries if entry.startswith("/")),
         hidden=tuple(hidden),
         read_only=(*governing_paths(config), folder / DEFAULT_FILE, *_installation()),
+        helpers=(PROGRAM.parent,),
+        python=real(sys.executable),
     )
 
 
@@ -74,6 +77,7 @@ def sandbox_variables(
     for name, secret in config.secrets.items():
         if secret.source_variable:
             sources[secret.source_variable] = f"the secret {name}"
+    sources |= {token.env: "the policy's token" for token in config.policy.tokens if token.env}
     variables = {
         name: value
         for name, value in environ.items()
@@ -115,7 +119,9 @@ def _secret_paths(config: Config, home: Path, environ: Mapping[str, str]) -> dic
     for name, secret in secrets:
         if secret.source_file:
             paths[secret.source_file] = f"the source of the secret {name}"
-    return paths
+    return paths | {
+        token.file: "the policy's token" for token in config.policy.tokens if token.file
+    }
 
 
 def _is_project(folder: Path, environ: Mapping[str, str]) -> bool:

@@ -81,6 +81,10 @@ def write_trust_files(folder: Path, ca_pem: bytes, extra_ca: Path | None) -> Tru
     return files
 
 
+def proxy_environment(proxy_url: str) -> dict[str, str]:
+    return dict.fromkeys(_PROXY_VARIABLES, proxy_url)
+
+
 def client_environment(proxy_url: str, trust: TrustFiles) -> dict[str, str]:
     proxy = urlsplit(proxy_url)
     java = {
@@ -93,7 +97,7 @@ def client_environment(proxy_url: str, trust: TrustFiles) -> dict[str, str]:
         "javax.net.ssl.trustStoreType": "PKCS12",
     }
     return {
-        **dict.fromkeys(_PROXY_VARIABLES, proxy_url),
+        **proxy_environment(proxy_url),
         **dict.fromkeys(("NO_PROXY", "no_proxy"), ",".join(OWN_HOSTS)),
         **dict.fromkeys(_BUNDLE_VARIABLES, str(trust.bundle)),
         "NODE_USE_ENV_PROXY": "1",
@@ -102,7 +106,9 @@ def client_environment(proxy_url: str, trust: TrustFiles) -> dict[str, str]:
 
 
 def git_environment(
-    secrets: Mapping[str, SecretConfig], placeholder_of: Callable[[str], str]
+    secrets: Mapping[str, SecretConfig],
+    placeholder_of: Callable[[str], str],
+    author: Callable[[], Mapping[str, str]] | None = None,
 ) -> dict[str, str]:
     """Make git offer the placeholder of each `git: true` secret. Pass only the agent's own."""
     settings: list[tuple[str, str]] = []
@@ -120,14 +126,14 @@ def git_environment(
                 settings += [(f"url.{url}/.insteadOf", remote) for remote in remotes]
     if not settings:
         return {}
-    settings += _git_identity().items()
+    settings += (author or git_identity)().items()
     variables = {"GIT_CONFIG_COUNT": str(len(settings))}
     for number, (key, value) in enumerate(settings):
         variables |= {f"GIT_CONFIG_KEY_{number}": key, f"GIT_CONFIG_VALUE_{number}": value}
     return variables
 
 
-def _git_identity() -> dict[str, str]:
+def git_identity() -> dict[str, str]:
     # Not the user's PATH: it may lead into a folder where a sandbox has left its own `git`.
     git = shutil.which("git", path=f"/usr/local/bin:{os.defpath}:/run/current-system/sw/bin")
     if git is None:

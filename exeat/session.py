@@ -1,4 +1,4 @@
-"""One agent behind one sidecar: the place where the packages are wired together."""
+"""One agent, with its sub-agents, behind one sidecar: where the packages are wired together."""
 
 import asyncio
 import logging
@@ -6,6 +6,7 @@ import os
 import time
 from collections.abc import AsyncIterator, Coroutine, Mapping
 from contextlib import asynccontextmanager, closing
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -14,13 +15,18 @@ from broker.config import AgentConfig
 from broker.local import LocalBroker
 from broker.minting import Held, mint_held
 from exeat.config import Config
+from exeat.desk.api import answer
+from exeat.desk.family import Family, Member
+from exeat.desk.variables import secrets_of
 from exeat.home import state_home
 from exeat.identity import Identity
 from exeat.launcher import launched_by
 from exeat.summary import summarise
 from exeat.terminal import note
-from exeat.trust import require_trusted
+from exeat.trust import guarded_disk, require_trusted
 from policies.errors import ExeatError
+from policies.following import follow
+from policies.hosts import Endpoint
 from policies.policy import Policy
 from sidecar.authority import Authority
 from sidecar.caller import Caller
@@ -56,8 +62,10 @@ class Session:
         self.placeholders = caller.placeholders
         self.chain: Chain = caller.chain
         self.sidecar = Sidecar(broker, policy, authority, config.upstream, config.limits, engine)
+        root = Member(caller, held, configured=identity.name if identity.renewable else None)
+        self.family = Family(root, config, self.sidecar, broker)
+        self.sidecar.set_desk(partial(answer, self.family))
         self._identity = identity
-        self._held = held
         self._policy = policy
         self._broker = broker
         self._caller = caller
@@ -90,30 +98,32 @@ class Session:
             caller = Caller(os.urandom(6).hex(), chain, placeholders, launched_by(), runtime)
             async with LocalBroker(home, store, approvals=config.approvals) as broker:
                 session = cls(config, home, identity, held, policy, broker, caller, engine)
-                renewal = None
+                chores = [follow(lambda: session._policy, session._adopt, note)]
                 if not identity.renewable:
-                    renewal = asyncio.create_task(session._keep_verified())
+                    chores.append(session._keep_verified())
                 elif renew:
-                    renewal = asyncio.create_task(session._keep_renewed())
+                    chores.append(session._keep_renewed())
+                tasks = [asyncio.create_task(chore) for chore in chores]
                 try:
                     yield session
                 finally:
-                    if renewal:
-                        renewal.cancel()
+                    for each in tasks:
+                        each.cancel()
                     await session.sidecar.drain(0)
 
     @property
     def secrets(self) -> dict[str, SecretConfig]:
         """Those that the sandbox has a placeholder for."""
-        held = self.placeholders.environment()
-        return {
-            name: secret
-            for name, secret in self.config.secrets.items()
-            if name in self.chain.secrets and secret.env in held
-        }
+        return secrets_of(self._caller, self.config)
 
-    async def attach(self, listeners: Listeners, credential: str | None = None) -> None:
-        """Start serving the sandbox. `credential` is a proxy password that it must present."""
+    async def attach(
+        self, listeners: Listeners, credential: str | None = None, address: str | None = None
+    ) -> None:
+        """Start serving the sandbox. `credential` is a proxy password that it must present.
+
+        `address` is the HOST:PORT by which it reaches the proxy, if not the listener's own.
+        """
+        self.family.root.address = address or str(Endpoint(*listeners.proxy.getsockname()[:2]))
         await self.sidecar.attach(self._caller, listeners, credential)
 
     async def reload(self, config: Config) -> None:
@@ -152,11 +162,17 @@ class Session:
 
     def _switch(self, config: Config, policy: Policy, held: Held) -> None:
         chain, now = held.chain, time.time()
-        self.sidecar.reconfigure(policy, config.upstream, config.limits, {self._caller: chain})
+        signed = self.family.follow(held, config)
+        chains = {member.caller: its.chain for member, its in signed.items()}
+        self.sidecar.reconfigure(policy, config.upstream, config.limits, chains)
         self._broker.secrets.reconfigure(config.secrets)
         self._broker.reconfigure(config.approvals)
-        self._held = held
+        self.family.switch(signed, config)
         self.config, self._policy, self.chain, self._minted_at = config, policy, chain, now
+
+    def _adopt(self, policy: Policy) -> None:
+        self.sidecar.reconfigure(policy, self.config.upstream, self.config.limits, {})
+        self._policy = policy
 
     def _with_no_rights(self) -> Mapping[str, AgentConfig]:
         """The same path with empty grants, so that refusals are still recorded under its name."""
@@ -184,7 +200,7 @@ class Session:
             await asyncio.sleep(ISSUER_CHECK)
             config = self.config
             held = await asyncio.to_thread(self._hold, config)
-            if held is not self._held and config is self.config:
+            if held is not self.family.root.held and config is self.config:
                 self._switch(config, self._policy, held)
 
 
@@ -196,5 +212,8 @@ def run_loop[T](main: Coroutine[Any, Any, T]) -> T:
 
 
 def _admit(config: Config, home: Path) -> Policy:
-    require_trusted(config, home, config.named)
-    return Policy.load(config.policy, home / "cache")
+    disk = guarded_disk(home, require_trusted(config, home, config.named))
+    policy = Policy.load(config.policy, home / "cache", disk)
+    for warning in policy.warnings:
+        note(f"warning: {warning}")
+    return policy

@@ -19,6 +19,7 @@ from pathlib import Path
 
 from exeat.config.model import DEFAULT_FILE, Config
 from exeat.links import route, within
+from policies.disk import Disk
 from policies.errors import ExeatError
 
 VERSION = 1
@@ -46,10 +47,15 @@ class _Record:
     accepted: dict[str, str] = field(default_factory=dict)  # a digest for each path
 
 
-def require_trusted(config: Config, home: Path, named: Path | None = None) -> None:
-    """Raise unless the configuration, and the files that it names, are the user's own."""
+def require_trusted(
+    config: Config, home: Path, named: Path | None = None
+) -> dict[Path, str] | None:
+    """Raise unless the configuration, and the files that it names, are the user's own.
+
+    Returns the digest of each file that was vetted, or None if there is no configuration file.
+    """
     if config.path is None:
-        return
+        return None
     digests = fingerprints(config, named)
     with _record(home) as record:
         doubted = _doubted(record, digests)
@@ -66,6 +72,16 @@ def require_trusted(config: Config, home: Path, named: Path | None = None) -> No
             f"{doubted[0]} appeared or changed while a sandbox could write there",
             f"read it, then run `exeat trust{option}`",
         )
+    return digests
+
+
+def guarded_disk(home: Path, vetted: dict[Path, str] | None = None) -> Disk:
+    """For loading policy: it reads only what was `vetted`, and runs no sandbox's `opa`."""
+
+    def exposed(path: Path) -> bool:
+        return any(within(step, folder) for folder in once_writable(home) for step in route(path))
+
+    return Disk(vetted, exposed)
 
 
 def doubted(digests: dict[Path, str], home: Path) -> list[Path]:
@@ -88,7 +104,7 @@ def once_writable(home: Path) -> list[Path]:
 def governing_paths(config: Config) -> list[Path]:
     """The files and folders that decide what a sandbox may do."""
     proxy = config.upstream.proxy
-    paths = [config.path, *config.policy.rego, config.upstream.ca_file, proxy and proxy.ca_file]
+    paths = [config.path, *config.policy.paths, config.upstream.ca_file, proxy and proxy.ca_file]
     paths += [path for issuer in config.issuers.values() for path in issuer.files]
     return [path.absolute() for path in paths if path]
 

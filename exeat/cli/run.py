@@ -5,9 +5,9 @@ the agent's secrets. Its terminal, signals and exit code are passed on.
 """
 
 import argparse
-import hashlib
 import os
 import sys
+from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
 
@@ -15,19 +15,12 @@ from exeat.admission import sandbox_spec, sandbox_variables
 from exeat.cli.options import add_identity, identity_from
 from exeat.config import Config, load
 from exeat.config.model import DEFAULT_FILE
-from exeat.environment import (
-    SYSTEM_BUNDLES,
-    TrustFiles,
-    client_environment,
-    git_environment,
-    write_trust_files,
-)
+from exeat.desk import inside
 from exeat.home import state_home
 from exeat.identity import Identity
-from exeat.links import real, within_any
 from exeat.runtimes.base import Command, Sandbox
 from exeat.runtimes.registry import DEFAULT_RUNTIME, find_runtime
-from exeat.runtimes.view import SYSTEM_FOLDERS
+from exeat.runtimes.streams import fill_closed_streams
 from exeat.terminal import note, printable
 from exeat.trust import require_trusted, sandbox_may_write
 from policies.errors import ExeatError
@@ -38,10 +31,11 @@ EXAMPLES = """\
   exeat run --allow example.com -- curl https://example.com
 """
 
-_TRUST_INSIDE = TrustFiles.inside(Path("/etc/exeat-ca"))
-
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    if inside.PROGRAM.exists():
+        inside.add_arguments(parser)
+        return
     parser.usage = (
         "%(prog)s (--agent NAME | --chain FILE | --allow HOST) [options] -- COMMAND [ARG ...]"
     )
@@ -79,11 +73,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    _fill_closed_streams()
+    if inside.PROGRAM.exists():  # a venv's own exeat may come first on a sandbox's PATH
+        return inside.run(args)
+    return launch(args, _configuration)
+
+
+def launch(args: argparse.Namespace, configuration: Callable[[argparse.Namespace], Config]) -> int:
+    fill_closed_streams()
     argv = args.command[1:] if args.command[:1] == ["--"] else args.command
     if not argv:
         raise ExeatError("there is no command to run", "put it last: exeat run … -- bash")
-    runtime, config, home = find_runtime(args.runtime), _configuration(args), state_home()
+    runtime, config, home = find_runtime(args.runtime), configuration(args), state_home()
     require_trusted(config, home, named=args.config)
     identity = identity_from(args, config)
     variables = sandbox_variables(config, args.env, os.environ)
@@ -102,26 +102,21 @@ def run(args: argparse.Namespace) -> int:
 async def _serve(
     sandbox: Sandbox, config: Config, identity: Identity, args: argparse.Namespace, asked: Command
 ) -> int:
+    from exeat.desk.furnishing import furnish, sandbox_files
+    from exeat.desk.siblings import Siblings
     from exeat.session import Session
 
     async with Session.open(
         config, identity=identity, engine=args.engine, runtime=args.runtime, renew=False
     ) as session:
-        files = _trust_files(session.ca_pem, config)
+        files = sandbox_files(session.ca_pem, config, session.home)
         listeners = await sandbox.listeners()
         for warning in sandbox.warnings:
             note(warning)
-        variables = {
-            **client_environment(
-                "http://{}:{}".format(*listeners.proxy.getsockname()), _TRUST_INSIDE
-            ),
-            **config.client_settings(link.grant for link in session.chain.links),
-            **git_environment(session.secrets, session.placeholders.of),
-            **asked.environment,
-            **session.placeholders.environment(),
-        }
         await session.attach(listeners)
-        code = await sandbox.run(Command(asked.argv, variables, files))
+        root = session.family.root
+        command = furnish(Command(asked.argv, asked.environment, files), root, config)
+        code = await Siblings(session.family, files).run(root, sandbox, command)
     for line in session.refusal_summary().splitlines():
         print(printable(line), file=sys.stderr)
     return code
@@ -141,21 +136,3 @@ def _configuration(args: argparse.Namespace) -> Config:
             "add the host to the agent's `allow:`",
         )
     return Config.ad_hoc(args.allow)
-
-
-def _trust_files(ca_pem: bytes, config: Config) -> dict[Path, bytes]:
-    extra_ca = config.upstream.ca_file
-    key = hashlib.sha256(os.fsencode(extra_ca or "")).hexdigest()[:16]
-    cached = write_trust_files(state_home() / "cache" / f"roots-{key}", ca_pem, extra_ca)
-    # Over the system's too, for programs that read no variable or are given none.
-    systems = (real(path) for path in SYSTEM_BUNDLES if path.is_file())
-    bundles = [_TRUST_INSIDE.bundle, *(p for p in systems if within_any(p, SYSTEM_FOLDERS))]
-    files = dict.fromkeys(bundles, cached.bundle.read_bytes())
-    return files | {_TRUST_INSIDE.java_store: cached.java_store.read_bytes()}
-
-
-def _fill_closed_streams() -> None:
-    """Or the next file opened, perhaps a key, would be taken for the command's input."""
-    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
-        pass
-    os.close(descriptor)

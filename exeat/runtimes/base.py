@@ -1,6 +1,8 @@
 """The interface between a launcher and whatever isolates the agent."""
 
-from collections.abc import Mapping, Sequence
+import asyncio
+import socket
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
@@ -30,6 +32,10 @@ class SandboxSpec:
     """Never readable, whichever mount holds them."""
     read_only: tuple[Path, ...] = ()
     """Never changed, moved or replaced, whichever mount holds them."""
+    helpers: tuple[Path, ...] = ()
+    """Folders that come first on PATH, to be filled by the command's `files`."""
+    python: Path | None = None
+    """An interpreter that should work inside, though it need not be on PATH."""
 
     @property
     def shared(self) -> tuple[Mount, ...]:
@@ -46,18 +52,35 @@ class Command:
     environment: Mapping[str, str]
     """Laid over the runtime's own HOME, USER and PATH."""
     files: Mapping[Path, bytes]
-    """Read-only inside, in place of any file of the same name."""
+    """Read-only inside, in place of any file of the same name. A `#!` makes one executable."""
 
 
 class Sandbox(Protocol):
     warnings: list[str]
     """Where this sandbox falls short of what was asked. Complete once `listeners` returns."""
+    door: socket.socket
+    """Where `exeat run` inside asks for a sibling. Listening once `listeners` returns."""
 
     async def listeners(self) -> Listeners:
         """Wait until the sandbox stands. The caller owns the sockets."""
 
     async def run(self, command: Command) -> int:
         """Run on this process's streams, terminal and signals. Returns a shell's exit code."""
+
+    def sibling(self, *, read_only: bool) -> "Sandbox":
+        """A sandbox with an empty home, that sees no file which this one can't."""
+
+    # The steps of `run`, for a command whose streams and signals are another process's.
+
+    async def start(self, command: Command, pipes: Mapping[int, int]) -> int | None:
+        """A stream with no pipe gets a terminal. Then its master is returned: call `proceed`."""
+
+    def proceed(self) -> None:
+        """The terminal has its size and modes."""
+
+    def signal(self, number: int) -> None: ...
+
+    async def wait(self, on_stop: Callable[[], None]) -> int: ...
 
     def close(self) -> None:
         """End every process in the sandbox, and wait until they have gone."""
@@ -71,3 +94,12 @@ class Runtime(Protocol):
 
     def create(self, spec: SandboxSpec) -> Sandbox:
         """Returns at once, so that the sidecar can start while the sandbox is built."""
+
+
+async def readable(sock: socket.socket) -> None:
+    loop, ready, descriptor = asyncio.get_running_loop(), asyncio.Event(), sock.fileno()
+    loop.add_reader(descriptor, ready.set)
+    try:
+        await ready.wait()
+    finally:
+        loop.remove_reader(descriptor)

@@ -9,10 +9,12 @@ class Kind(StrEnum):
 
     SHOW = "show"  # the host's `source`, with the rights that any user has
     LEND = "lend"  # the same, with its owner's rights
+    SCRATCH = "scratch"  # an empty folder, in memory
     LINK = "link"  # a symbolic link to `source`
     PIN = "pin"  # can't be renamed or removed
     PROTECT = "protect"  # read-only, and pinned
     OMIT = "omit"  # a read-only folder, without `names`
+    KEEP = "keep"  # a read-only folder, with only `names`
     HIDE = "hide"  # empty; the sandbox ends if the host replaces it
     BLOCK = "block"  # a socket of the host's, which may come and go
     FORBID = "forbid"  # a file that is removed if it appears

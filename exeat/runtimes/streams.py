@@ -17,6 +17,10 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+# A terminal sends these to the whole job, and `kill` sends the others to one process.
+TO_GROUP = (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP)
+RELAYED = (*TO_GROUP, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
+
 _CHUNK = 65536
 _GLANCE = 0.1  # seconds; nothing tells a running job that it has come to the foreground
 
@@ -130,6 +134,13 @@ class Streams:
             return os.tcgetpgrp(terminal) == os.getpgrp()
         except OSError:
             return True  # not the controlling terminal, so there is no job control
+
+
+def fill_closed_streams() -> None:
+    """Or the next file opened, perhaps a key, would be taken for the command's input."""
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        pass
+    os.close(descriptor)
 
 
 def _start(function: Callable[..., None], *args: int) -> threading.Thread:

@@ -5,13 +5,20 @@ import stat
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from exeat.links import real, route, within, within_any
 from exeat.runtimes.base import Mount, SandboxSpec
 from exeat.runtimes.steps import Kind, Step
-from exeat.runtimes.survey import bound_sockets, git_controls, git_redirects, other_names, survey
+from exeat.runtimes.survey import (
+    bound_sockets,
+    git_controls,
+    git_redirects,
+    is_socket,
+    other_names,
+    survey,
+)
 from exeat.runtimes.tools import Tools
 from policies.errors import ExeatError
 
@@ -75,8 +82,30 @@ def plan_view(spec: SandboxSpec, environ: Mapping[str, str]) -> View:
         for path in spec.search_path
         if within_any(real(path), (mount.target for mount in plan.mounts))
     ]
-    variables = {"PATH": os.pathsep.join(map(str, dict.fromkeys([*search_path, *SYSTEM_PATH])))}
+    folders = dict.fromkeys([*spec.helpers, *search_path, *SYSTEM_PATH])
+    variables = {"PATH": os.pathsep.join(map(str, folders))}
     return View(plan.steps(), home, tools.variables | variables, plan.warnings)
+
+
+def sibling_view(view: View, listings: Mapping[str, list[str]], *, read_only: bool) -> View:
+    """From the plan of a sandbox that is running. A new plan would read what that has written.
+
+    `listings` are the entries that it found in its frozen folders. Any that came later, such as a
+    rotated secret, are out of its sight and stay out of the sibling's.
+    """
+    steps = []
+    for step in view.steps:
+        if step.target == str(view.home) and step.kind == Kind.LEND:
+            steps.append(Step(Kind.SCRATCH, step.target))
+        elif within(Path(step.target), view.home):
+            continue
+        elif step.kind == Kind.OMIT:
+            steps.append(Step(Kind.KEEP, step.target, names=tuple(listings.get(step.target, ()))))
+        elif step.kind in (Kind.SHOW, Kind.LEND) and is_socket(step.source):
+            steps.append(Step(Kind.BLOCK, step.target))  # what it carries passes no sidecar
+        else:
+            steps.append(step._replace(writable=step.writable and not read_only))
+    return replace(view, steps=steps, warnings=[])
 
 
 def _find_tools(spec: SandboxSpec, user_home: Path, environ: Mapping[str, str]) -> Tools:
@@ -85,6 +114,8 @@ def _find_tools(spec: SandboxSpec, user_home: Path, environ: Mapping[str, str]) 
         tools.add_programs(folder)
     if spec.workspace:
         tools.add_programs(spec.workspace.source / ".venv/bin")  # uv uses it without PATH
+    if spec.python:
+        tools.add_programs(spec.python.parent)
     tools.add_rustup(environ)
     return tools
 
@@ -101,7 +132,7 @@ def _guard_shared_folders(plan: "_Plan", spec: SandboxSpec) -> None:
             for path in git_redirects(git):
                 plan.add_wherever(Kind.FORBID, real(path))
     for path in set(sockets) - named:
-        plan.add_wherever(Kind.BLOCK, path)
+        plan.block(path)
     for path in (*read_only, *other_names(spec.read_only, spec.writable)):
         plan.protect(path)
 
@@ -121,6 +152,10 @@ class _Plan:
     def add_wherever(self, kind: Kind, path: Path) -> None:
         for _, target in self._places(path):
             self.add(kind, target)
+
+    def block(self, path: Path) -> None:
+        self._pin_route(path)  # moved, it would be uncovered in a sibling
+        self.add_wherever(Kind.BLOCK, path)
 
     def protect(self, path: Path) -> None:
         if not os.path.lexists(path):

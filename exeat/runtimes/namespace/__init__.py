@@ -7,3 +7,5 @@
 
 Only `runtime.py` and `problems.py` may import beyond the standard library and this package.
 """
+
+DOOR = "\0exeat"  # an abstract name belongs to its network namespace, so each sandbox has its own

@@ -2,7 +2,7 @@
 
 import os
 import stat
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 
 from exeat.runtimes.namespace import linux
@@ -32,6 +32,8 @@ class Root:
         # Holds the files that are laid over others, and is dropped with the host's root.
         self._stage = linux.new_filesystem("tmpfs", mode="755")
         self._staged = 0
+        self.listings: dict[str, list[str]] = {}
+        """The entries of each folder that was rebuilt."""
         _attach(self._stage, os.open("/tmp", os.O_PATH))
         self._root = linux.new_filesystem("tmpfs", mode="755")
         _attach(self._root, open_exactly(self._stage, "root", make_folder))
@@ -62,18 +64,21 @@ class Root:
         match step.kind:
             case Kind.SHOW | Kind.LEND:
                 self._mount(trees[step], step.target)
+            case Kind.SCRATCH:
+                self._mount(linux.new_filesystem("tmpfs", mode="700"), step.target)
             case Kind.LINK:
                 self._link(step.target, step.source)
             case Kind.PIN:
-                rebind(self._root, step.target, 0)
+                with suppress(FileNotFoundError):  # a socket's folder may have gone with it
+                    rebind(self._root, step.target, 0)
             case Kind.PROTECT:
                 rebind(self._root, step.target, linux.READ_ONLY)
             case Kind.HIDE:
                 self._cover(step.target)
-            case Kind.OMIT:
+            case Kind.OMIT | Kind.KEEP:
                 # What this process can't reach, the sandbox can't, and the folder is read-only.
                 with suppress(FileNotFoundError, NotADirectoryError, PermissionError):
-                    self._rebuild(open_exactly(self._root, step.target), step.names)
+                    self._rebuild(open_exactly(self._root, step.target), step)
             case Kind.BLOCK:
                 with suppress(FileNotFoundError, PermissionError):
                     self._cover(step.target)
@@ -89,7 +94,8 @@ class Root:
         """Put a read-only file at `path`, over any file or link that is there."""
         self._staged += 1
         name = str(self._staged)
-        with open(os.open(name, os.O_CREAT | os.O_WRONLY, 0o444, dir_fd=self._stage), "wb") as file:
+        mode = 0o555 if content.startswith(b"#!") else 0o444
+        with open(os.open(name, os.O_CREAT | os.O_WRONLY, mode, dir_fd=self._stage), "wb") as file:
             file.write(content)
         tree = linux.clone_tree(self._stage, name)
         linux.restrict(tree, _SEALED)
@@ -129,13 +135,15 @@ class Root:
         self._to_seal.append(tree)  # not yet: later steps may need mount points in it
         return tree
 
-    def _rebuild(self, folder: int, omitted: Iterable[str]) -> None:
-        """Cover the folder with an empty one, and bring back all its other entries."""
+    def _rebuild(self, folder: int, step: Step) -> None:
+        """Cover the folder with an empty one, and bring back the entries that should show."""
         names: set[str] = set()
         with suppress(PermissionError):
             listing = os.open(".", os.O_RDONLY, dir_fd=folder)
-            names = set(os.listdir(listing)).difference(omitted)
+            names = set(os.listdir(listing))
             os.close(listing)
+        names = names & {*step.names} if step.kind == Kind.KEEP else names - {*step.names}
+        self.listings[step.target] = sorted(names)
         copy = self._empty(folder)
         for name in names:
             with suppress(FileNotFoundError):  # removed since it was listed

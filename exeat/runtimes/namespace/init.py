@@ -43,7 +43,8 @@ def run_init(channel: Channel, steps: list[Step], entered: Entered, keeper: int)
     listeners = _build_network(warnings)
     root = _build_root(steps, entered, warnings)
     descriptors = [listener.fileno() for listener in listeners]
-    channel.send("ready", descriptors, warnings=warnings, uid=os.getuid(), gid=os.getgid())
+    ids = {"uid": os.getuid(), "gid": os.getgid()}
+    channel.send("ready", descriptors, warnings=warnings, listings=root.listings, **ids)
     for listener in listeners:
         listener.close()  # so that a dead sidecar means a refused connection
 
@@ -69,7 +70,7 @@ def run_init(channel: Channel, steps: list[Step], entered: Entered, keeper: int)
 def _build_network(warnings: list[str]) -> list[socket.socket]:
     with stage("namespaces", "set up the sandbox's network"):
         socket.sethostname(HOSTNAME)
-        listeners = [network.open_proxy()]
+        listeners = [network.open_door(), network.open_proxy()]
     with suppress(OSError):
         network.allow_low_ports()
     try:

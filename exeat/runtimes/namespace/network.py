@@ -8,7 +8,7 @@ import os
 import socket
 import struct
 
-from exeat.runtimes.namespace import linux
+from exeat.runtimes.namespace import DOOR, linux
 
 LOOPBACK = "127.0.0.1"
 # Below the ephemeral range, and clear of the ports that development servers like.
@@ -32,6 +32,13 @@ def open_proxy() -> socket.socket:
     address = struct.pack("4BI", socket.AF_INET, 32, 0, 254, _LO)  # 254: the scope is this host
     _route_request(_RTM_NEWADDR, _CREATE, address + _field(2, socket.inet_aton("127.0.0.2")))
     return _listen(PROXY_PORT)
+
+
+def open_door() -> socket.socket:
+    door = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    door.bind(DOOR)
+    door.listen(1024)
+    return door
 
 
 def open_capture() -> list[socket.socket]:

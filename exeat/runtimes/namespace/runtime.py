@@ -7,17 +7,17 @@ import socket
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
-from contextlib import closing, suppress
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import Any
 
 from exeat.links import real
-from exeat.runtimes.base import Command, SandboxSpec
+from exeat.runtimes.base import Command, SandboxSpec, readable
 from exeat.runtimes.namespace.channel import Channel
 from exeat.runtimes.namespace.problems import explain, unsupported_platform
-from exeat.runtimes.streams import Streams
-from exeat.runtimes.view import plan_view
+from exeat.runtimes.streams import RELAYED, TO_GROUP, Streams
+from exeat.runtimes.view import View, plan_view, sibling_view
 from policies.errors import ExeatError
 from sidecar.listeners import Listeners
 
@@ -32,9 +32,6 @@ _KEEPER = (
     "from exeat.runtimes.namespace.keeper import main; main()",
     str(Path(__file__).parents[3]),
 )
-# A terminal sends these to the whole job, and `kill` sends the others to one process.
-_TO_GROUP = (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP)
-_TO_COMMAND = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
 
 
 class NamespaceRuntime:
@@ -59,9 +56,13 @@ class NamespaceRuntime:
 
 
 class NamespaceSandbox:
-    def __init__(self, spec: SandboxSpec) -> None:
+    door: socket.socket
+
+    def __init__(self, spec: SandboxSpec, view: View | None = None) -> None:
         if problem := unsupported_platform():
             raise problem
+        self._spec = spec
+        self._owned = ExitStack()
         ours, theirs = socket.socketpair()
         ours.settimeout(PATIENCE)
         self._channel = Channel(ours)
@@ -77,53 +78,92 @@ class NamespaceSandbox:
                 start_new_session=True,
             )
         try:
-            self._view = plan_view(spec, os.environ)
+            self._view = view or plan_view(spec, os.environ)
         except BaseException:
             self.close()
             raise
         self._folder = spec.workspace.target if spec.workspace else self._view.home
         self._ids = (0, 0)
+        self._listings: dict[str, list[str]] = {}
         self.warnings = self._view.warnings
         self._send("build", steps=self._view.steps)
 
     def wait_until_ready(self) -> list[socket.socket]:
-        ready, descriptors = self._receive()
+        ready, (door, *descriptors) = self._receive()
         self.warnings += ready["warnings"]
         self._ids = (ready["uid"], ready["gid"])
+        self._listings = ready["listings"]
+        self.door = self._owned.enter_context(socket.socket(fileno=door))
         return [socket.socket(fileno=descriptor) for descriptor in descriptors]
 
     async def listeners(self) -> Listeners:
-        await self._readable()
+        await readable(self._channel.connection)
         return Listeners(*self.wait_until_ready())
 
     async def run(self, command: Command) -> int:
+        def follow_stop() -> None:
+            if streams.is_interactive:
+                streams.suspend()
+                self.signal(signal.SIGCONT)
+
         loop, streams = asyncio.get_running_loop(), Streams()
         try:
             loop.add_signal_handler(signal.SIGWINCH, streams.resize)
-            for number in (*_TO_GROUP, *_TO_COMMAND):
+            for number in RELAYED:
                 # As under nohup, where the command would have inherited the same.
                 if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
-                    loop.add_signal_handler(number, self._signal, number)
-            self._start(command, streams)
-            return await self._wait(streams)
+                    loop.add_signal_handler(number, self.signal, number)
+            pipes = streams.open_pipes()
+            self._send_command(command, pipes)
+            for descriptor in pipes.values():
+                os.close(descriptor)
+            if streams.terminals:  # with no await, so that no signal is sent before `proceed`
+                streams.attach_terminal(self._receive()[1][0])
+                self.proceed()
+            return await self.wait(follow_stop)
         finally:
             self._hang_up()
-            for number in (signal.SIGWINCH, *_TO_GROUP, *_TO_COMMAND):
+            for number in (signal.SIGWINCH, *RELAYED):
                 loop.remove_signal_handler(number)
             streams.close()
+
+    def sibling(self, *, read_only: bool) -> "NamespaceSandbox":
+        view = sibling_view(self._view, self._listings, read_only=read_only)
+        return NamespaceSandbox(self._spec, view)
+
+    async def start(self, command: Command, pipes: Mapping[int, int]) -> int | None:
+        self._send_command(command, pipes)
+        if len(pipes) == 3:
+            return None
+        await readable(self._channel.connection)
+        return self._receive()[1][0]
+
+    def proceed(self) -> None:
+        self._send("go")
+
+    def signal(self, number: int) -> None:
+        self._send("signal", signal=number, group=number in (*TO_GROUP, signal.SIGCONT))
+
+    async def wait(self, on_stop: Callable[[], None]) -> int:
+        while True:
+            await readable(self._channel.connection)
+            event, _ = self._receive()
+            if event["kind"] == "exited":
+                return int(event["code"])
+            on_stop()
 
     def close(self) -> None:
         self._hang_up()
         self._channel.connection.close()
+        self._owned.close()
         if self._keeper.returncode is None:
             self._keeper.communicate()
 
-    def _start(self, command: Command, streams: Streams) -> None:
+    def _send_command(self, command: Command, pipes: Mapping[int, int]) -> None:
         home = str(self._view.home)
         own = {"HOME": home, "USER": USER, "LOGNAME": USER, "SHELL": SHELL}
         own["PWD"] = str(self._folder)
         files = {**_etc_files(*self._ids, home), **command.files}
-        pipes = streams.open_pipes()
         self._send(
             "run",
             list(pipes.values()),
@@ -133,25 +173,6 @@ class NamespaceSandbox:
             folder=str(self._folder),
             files={str(path): content.decode("latin-1") for path, content in files.items()},
         )
-        for descriptor in pipes.values():
-            os.close(descriptor)
-        if streams.terminals:
-            _, (master,) = self._receive()
-            streams.attach_terminal(master)
-            self._send("go")
-
-    async def _wait(self, streams: Streams) -> int:
-        while True:
-            await self._readable()
-            event, _ = self._receive()
-            if event["kind"] == "exited":
-                return int(event["code"])
-            if event["kind"] == "stopped" and streams.is_interactive:
-                streams.suspend()
-                self._send("signal", signal=signal.SIGCONT, group=True)
-
-    def _signal(self, number: int) -> None:
-        self._send("signal", signal=number, group=number in _TO_GROUP)
 
     def _hang_up(self) -> None:
         """The keeper takes this as it takes the launcher's death, and ends the sandbox."""
@@ -172,14 +193,6 @@ class NamespaceSandbox:
         if message["kind"] == "failed":
             raise explain(message["stage"], message["errno"], message["reason"])
         return message, descriptors
-
-    async def _readable(self) -> None:
-        loop, readable = asyncio.get_running_loop(), asyncio.Event()
-        loop.add_reader(self._channel.fileno(), readable.set)
-        try:
-            await readable.wait()
-        finally:
-            loop.remove_reader(self._channel.fileno())
 
 
 def _etc_files(uid: int, gid: int, home: str) -> dict[Path, bytes]:
