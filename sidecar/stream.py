@@ -162,6 +162,13 @@ class Stream(asyncio.Protocol):
             )
         self._transport.abort()
 
+    @property
+    def is_bare(self) -> bool:
+        """Whether its bytes are its socket's, with no TLS here or below."""
+        return (
+            self.tls is None and not isinstance(self._transport, Stream) and not self.is_closing()
+        )
+
     def get_extra_info(self, name: str) -> Any:
         return self._transport.get_extra_info(name)
 

@@ -1,9 +1,12 @@
 """Opaque tunnels: bytes are metered and passed on, unread."""
 
 import asyncio
+import contextlib
+import os
 from collections.abc import Callable
 
 from policies.errors import Code, Refusal
+from sidecar.engines.splice import Splice
 from sidecar.entry import Entry
 from sidecar.gate.ends import Route
 from sidecar.gate.exchange import Exchange
@@ -15,6 +18,7 @@ type Answer = Callable[[ReplyHead, bytes], None]
 """Tells the client how its tunnel went, in the terms of the way by which it came in."""
 
 OPENED = 200
+SPLICE_AFTER = 1024 * 1024  # bytes: below this it is not worth four more descriptors
 
 
 class Tunnel(asyncio.Protocol):
@@ -69,9 +73,9 @@ class _FarEnd(asyncio.Protocol):
         self._client = client
         self._sent_all = self._heard_all = False
         self.address = address
-        self.pause = stream.pause
-        self.abort = stream.close
         self._stream = stream
+        self._until_splice = SPLICE_AFTER
+        self._splice: Splice | None = None
 
     def begin(self, exchange: Exchange, request: Outgoing, data: bytes, end: End) -> None:
         self._exchange = exchange
@@ -87,16 +91,32 @@ class _FarEnd(asyncio.Protocol):
             if self._heard_all:
                 self._end()
 
+    def pause(self, paused: bool) -> None:
+        if not (self._splice and self._splice.running):  # which keeps its own pace
+            self._stream.pause(paused)
+
+    def abort(self) -> None:
+        self._stop_splicing()
+        self._stream.close()
+
     def data_received(self, data: bytes) -> None:
         self._exchange.reply(None, data, None)
+        due, self._until_splice = (
+            0 < self._until_splice <= len(data),
+            self._until_splice - len(data),
+        )
+        if due and hasattr(os, "splice") and self._stream.is_bare and self._client.is_bare:
+            with contextlib.suppress(OSError):
+                self._splice = Splice(self._stream, self._client, self._exchange.in_turn)
 
     def eof_received(self) -> None:
         self._heard_all = True
-        self._exchange.in_turn(self._client.write_eof)
+        self._exchange.in_turn(0, self._client.write_eof)
         if self._sent_all:
             self._end()
 
     def connection_lost(self, exc: Exception | None) -> None:
+        self._stop_splicing()
         if self._heard_all:  # a reset passed on now could destroy an answer that is whole
             return self._end()
         reset = Refusal(Code.UPSTREAM_CLOSED, "the upstream reset the tunnel")
@@ -107,6 +127,10 @@ class _FarEnd(asyncio.Protocol):
 
     def resume_writing(self) -> None:
         self._exchange.upstream_blocked(False)
+
+    def _stop_splicing(self) -> None:
+        if self._splice:
+            self._splice.stop()
 
     def _end(self) -> None:
         self._exchange.reply(None, b"", ())

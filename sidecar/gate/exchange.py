@@ -111,10 +111,10 @@ class Exchange:
         else:
             self._meter.charge(0, size, self._deliver, head, data, end)
 
-    def in_turn(self, action: Callable[[], None]) -> None:
-        """Do `action` once all that was reported before it has been paid for and passed on."""
+    def in_turn(self, received: int, action: Callable[[], None]) -> None:
+        """Do `action` once `received` bytes of a tunnel, and all before them, are paid for."""
         if not self._done:
-            self._meter.charge(0, 0, action)
+            self._meter.charge(0, received, action)
 
     def upstream_blocked(self, blocked: bool) -> None:
         self._upstream_blocked = blocked
