@@ -21,6 +21,7 @@ lint: .tools/dev-installed .tools/programs-installed
 	$(BIN)/lint-imports
 	opa test policies/rego
 	regal lint policies/rego
+	regal lint examples
 
 bench: .tools/dev-installed .tools/system-installed
 	$(BIN)/python -m bench $(ARGS)

@@ -3,11 +3,11 @@
 import asyncio
 import hashlib
 
-from broker.interface import Approval, Broker, Declined, Petition
+from broker.interface import Approval, Broker, Petition
 from policies.errors import Code, Refusal
 from sidecar.gate import reasons
 from sidecar.gate.ends import Upload
-from sidecar.gate.judging import Allowed, Denied, detail_of
+from sidecar.gate.judging import Allowed
 
 MAX_SHOWN = 64 * 1024  # of a body
 
@@ -21,11 +21,6 @@ async def hold(broker: Broker, allowed: Allowed, upload: Upload) -> Approval:
         if not asking.done():
             raise Refusal(Code.CLIENT_CLOSED, "the request ended while it waited for approval")
         return asking.result()
-    except Refusal as refusal:
-        detail = detail_of(allowed.question, allowed.decision)
-        if isinstance(refusal, Declined):
-            detail = detail | {"approval": {"id": refusal.answer.id, "by": refusal.answer.by}}
-        raise Denied(refusal, detail | {"asks": allowed.decision.asks}) from None
     finally:
         asking.cancel()
         leaving.cancel()

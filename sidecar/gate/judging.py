@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from broker.interface import Approval
+from broker.interface import Approval, Declined
 from policies.errors import Code, Refusal
 from policies.questions import MCP_LISTEN, TOOL_CALL, Call, Decision, Intent, Kind, Question
 from sidecar.caller import Caller, Standing
@@ -39,13 +39,16 @@ class Allowed:
 
 
 class Denied(Refusal):
-    """A refusal that has more to put in the record."""
+    """A refusal, with what the record should say of the question that was asked."""
 
-    def __init__(self, refusal: Refusal, detail: dict[str, object]) -> None:
+    def __init__(self, refusal: Refusal, question: Question, decision: Decision) -> None:
         super().__init__(
             refusal.code, refusal.reason, refusal.hint, retry_after=refusal.retry_after
         )
-        self.detail = detail
+        asked = {"placeholders": question.secrets, "asks": decision.asks}
+        self.detail = detail_of(question, decision) | asked
+        if isinstance(refusal, Declined):
+            self.detail["approval"] = {"id": refusal.answer.id, "by": refusal.answer.by}
 
 
 async def decide(caller: Caller, request: Request, prefix: Prefix | None) -> Allowed:
@@ -59,7 +62,7 @@ async def decide(caller: Caller, request: Request, prefix: Prefix | None) -> All
     found = caller.placeholders.find(request.endpoint, request.headers, request.query or b"")
     question = request.question(found.secrets, found.foreign)
     if found.secrets and (refusal := reasons.credential_refusal(found.misused, question)):
-        raise Denied(refusal, {"placeholders": found.secrets})
+        raise Denied(refusal, question, Decision(False, ()))
 
     decision = judge.cached(question) or await judge.decide(question)
     unreadable = ""
@@ -78,8 +81,7 @@ async def decide(caller: Caller, request: Request, prefix: Prefix | None) -> All
         )
     else:
         refusal = reasons.policy_refusal(judge.subject, question, decision)
-    credentials = {"placeholders": found.secrets, "foreign": found.foreign}
-    raise Denied(refusal, detail_of(question, decision) | credentials)
+    raise Denied(refusal, question, decision)
 
 
 def detail_of(question: Question, decision: Decision) -> dict[str, object]:
@@ -92,6 +94,8 @@ def detail_of(question: Question, decision: Decision) -> dict[str, object]:
         detail = detail | {"calls": [call._asdict() for call in question.intent.calls]}
     if len(question.methods) > 1:
         detail = detail | {"methods": question.methods}
+    if len(question.paths) > 1:
+        detail = detail | {"paths": question.paths}
     if question.foreign:
         detail = detail | {"foreign": True}
     return detail

@@ -20,7 +20,7 @@ from sidecar.gate import reasons
 from sidecar.gate.bodies import Prefix
 from sidecar.gate.ends import Route, Upload
 from sidecar.gate.holding import hold
-from sidecar.gate.judging import Allowed, decide
+from sidecar.gate.judging import Allowed, Denied, decide
 from sidecar.gate.messages import Outgoing, ReplyHead, RequestHead, Worded, header_block
 from sidecar.gate.parse import NOT_TRAILERS, Request, parse_request, parse_tunnel
 from sidecar.gate.precedent import Precedent
@@ -65,7 +65,7 @@ class Gate:
 
     async def admit(self, entry: Entry, head: RequestHead | None, upload: Upload) -> Leave | Answer:
         """Give leave, or raise a `Refusal` that is already recorded. A tunnel has no `head`."""
-        caller, request, last = entry.caller, None, entry.last
+        caller, request, allowed, last = entry.caller, None, None, entry.last
         if last and not (head and last.covers(head, caller.standing)):
             last = None
         try:
@@ -84,7 +84,10 @@ class Gate:
             if not allowed.standing.allowance.admit(size):
                 await allowed.standing.allowance.admit_waiting(size)
         except Exception as error:
-            raise self.refuse(entry, error, request or head) from None
+            refusal = as_refusal(error)
+            if allowed and not isinstance(refusal, Denied):
+                refusal = Denied(refusal, allowed.question, allowed.decision)
+            raise self.refuse(entry, refusal, request or head) from None
 
         decision_id = self.records.allow(allowed, secrets)
         try:
