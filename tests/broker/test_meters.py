@@ -101,27 +101,33 @@ async def test_a_wait_for_bandwidth_holds_up_nobody_else_nor_the_exit(home):
     assert balances(home)["lead"].bytes_used == 7
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("budget", "each_second"),
-    [
-        ({"requests": 300, "rate": "100/s"}, 100),
-        ({"bytes_sent": 300 * CHUNK, "bandwidth": "100kB/s"}, 100),
-    ],
-)
-def test_fifty_sub_agents_in_two_processes_neither_overdraw_nor_outrun(home, budget, each_second):
+def race(home, budget):
+    """The seconds after the start at which 50 sub-agents in two processes made their requests."""
     budget = json.dumps(budget | {"per": "total"})
     with ExitStack() as stack:
         both = [stack.enter_context(other_process(home, "sub-agents", n, budget)) for n in "ab"]
         assert [process.stdout.readline() for process in both] == ["ready\n"] * 2
         for process in both:
             print(file=process.stdin, flush=True)
-        times = sorted(float(line) for process in both for line in process.stdout)
+        began = min(float(process.stdout.readline()) for process in both)
+        times = sorted(float(line) - began for process in both for line in process.stdout)
         assert [process.wait(30) for process in both] == [0, 0]
-    lead = balances(home)["lead"]
-    assert (len(times), lead.bytes_sent_used) == (300, 300 * CHUNK)
-    for count, moment in enumerate(times, start=1):
-        assert count <= each_second * (1 + moment - times[0]) + 25  # the first took time to print
+    return times
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("budget", [{"requests": 300}, {"bytes_sent": 300 * CHUNK}])
+def test_fifty_sub_agents_spend_the_leads_budget_and_no_more(home, budget):
+    assert len(race(home, budget)) == 300
+    assert balances(home)["lead"].bytes_sent_used == 300 * CHUNK
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("pace", [{"rate": "50/25s"}, {"bandwidth": f"{50 * CHUNK}/25s"}])
+def test_fifty_sub_agents_do_not_outrun_the_lead(home, pace):
+    times = race(home, {"requests": 56} | pace)
+    assert len(times) == 56
+    assert all(count <= 50 + 2 * moment + 0.1 for count, moment in enumerate(times, start=1))
 
 
 async def test_one_warning_for_each_window_whichever_process_crosses_it(home, caplog):

@@ -12,7 +12,7 @@ from broker.approvals import list_cases
 from tests.support.git import GitServer
 from tests.support.programs import ROOT, program, wait_until
 from tests.support.serve import Project, Running
-from tests.support.upstream import Upstream
+from tests.support.upstream import Upstream, reply
 from tests.support.wire import Wire, head
 
 pytestmark = pytest.mark.slow
@@ -240,7 +240,7 @@ def test_an_approval_cannot_be_given_from_inside_the_sandbox(office):
         echo $? > status
         wait
     """
-    command = project.command("run", "--agent", "worker", "--", "sh", "-c", script)
+    command = project.command("run", "--agent", "worker", "--mount", ROOT, "--", "sh", "-c", script)
     with Running(project, command) as run:
         (project.work / "id").write_text(case_id := office.waiting())
         status = project.work / "status"
@@ -266,3 +266,11 @@ def test_a_rate_a_warning_and_a_top_up_as_a_user_meets_them(office, engine):
     too_fast = output(office.curl("/", "--include")).lower()
     assert " 429" in too_fast and "retry-after: 1" in too_fast and "rate_limited" in too_fast
     assert len(office.api.requests) == 3
+
+
+@each_engine
+def test_bandwidth_slows_a_download_and_loses_none_of_it(office, engine):
+    office.serve(engine, budget={"bandwidth": "200kB/s"})
+    office.api.answer = reply(b"x" * 500_000)
+    assert output(office.curl("/")) == "x" * 500_000
+    assert office.project.row(outcome="complete").duration_ms >= 1400  # a full bucket, then 1.5 s

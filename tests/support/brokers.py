@@ -92,7 +92,7 @@ async def _requests(broker, chain):
 
 
 async def _sub_agents(broker, home, name, budget):
-    """Each prints the time of every request, of CHUNK bytes, until a cap is reached."""
+    """Prints the time of the start and of every request, of CHUNK bytes, until a cap is reached."""
 
     async def sub_agent(allowance):
         while True:
@@ -108,6 +108,7 @@ async def _sub_agents(broker, home, name, budget):
             await asyncio.sleep(0)
 
     chains = [family(home, name, lead=json.loads(budget), task=f"t{n}") for n in range(25)]
+    os.write(1, f"{time.time()}\n".encode())
     await asyncio.gather(*(sub_agent(broker.allowance(chain)) for chain in chains))
 
 
