@@ -28,6 +28,7 @@ from sidecar.gate.records import as_refusal
 from sidecar.gate.replies import ReplyFilter
 
 MAX_EARLY = 64 * 1024  # of a body, read before there is an upstream to send it to
+MAX_DISCARDED = 2 * 2**30  # of a refused push
 
 _SAFE_METHODS = (b"GET", b"HEAD", b"OPTIONS")
 
@@ -172,6 +173,7 @@ class Exchange:
         try:
             leave = await self._gate.admit(self._entry, self._head, self)
         except Refusal as refusal:
+            await self._hear_out(refusal)
             self.abort(refusal)
             self._entry.caller.exchanges.discard(self)
             return
@@ -187,6 +189,17 @@ class Exchange:
         if self._head:
             self._filter = ReplyFilter(leave.allowed, self._gate.broker.secrets.scrubber)
         await self._connect(self._upstreams.reuse(leave.route, self._repeatable()))
+
+    async def _hear_out(self, refusal: Refusal) -> None:
+        """git takes an early 200 for the end of one request, and sends the rest as another."""
+        if (
+            isinstance(refusal, Worded)
+            and refusal.wording
+            and refusal.wording(refusal).status < 300
+        ):
+            while self._request_end is None and not self._done and self._body_bytes < MAX_DISCARDED:
+                self._early = b""
+                await self.prefix(MAX_EARLY)
 
     async def _connect(self, upstream: Upstream | None) -> None:
         assert self._leave

@@ -87,7 +87,7 @@ CASES = [
     ("GET", "https://git.test/acme/app", {}, "no_rule"),
     ("GET", "https://git.test/", {"git": Git("acme/app", "other", "GET")}, "no_rule"),
     ("POST", "https://git.test/", push("acme/app", "agent/a", "agent/b/c"), "allowed", 2),
-    ("POST", "https://git.test/", push("acme/app", "agent/a", "main"), "no_rule"),
+    ("POST", "https://git.test/", push("acme/app", "agent/a", "main"), "some_readings"),
     ("POST", "https://git.test/", push("acme/app", "agent/a", "agent/Release"), "deny_rule", 3),
     ("POST", "https://git.test/", push("acme/app"), "deny_rule", 3),
     ("POST", "https://git.test/", push("acme/web"), "no_rule"),

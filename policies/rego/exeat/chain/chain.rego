@@ -96,7 +96,11 @@ by_reading(rules) := [[rule.result | some rule in rules; allows(rule, method, pa
 
 default calls := [null]
 
-calls := input.intent.calls if count(input.intent.calls) > 0
+calls := input.intent.calls if {
+	count(input.intent.calls) > 0
+} else := input.git.updates if {
+	count(input.git.updates) > 1
+}
 
 carrying_credentials(rules) := [rule | some rule in rules; rule.other_credentials; named(rule)] if {
 	input.foreign
@@ -123,20 +127,25 @@ allows_content(rule, method, call) if {
 } else if {
 	method == input.git.method
 	matches(rule.git.repos, input.git.repo)
-	allows_git(rule.git, input.git)
+	allows_git(rule.git, input.git, call)
 }
 
-allows_git(_, git) if git.service == "fetch"
+allows_git(_, git, _) if git.service == "fetch"
 
-allows_git(rule, git) if {
+allows_git(rule, git, call) if {
 	git.service == "push"
 	count(rule.push) > 0
 	is_array(git.updates)
-	every update in git.updates {
+	every update in at_stake(git, call) {
 		matches(rule.push, update.ref)
 		one_of(update.action, rule.actions)
 	}
 }
+
+# Each ref of a push may be granted by a rule of its own.
+at_stake(git, call) := [call] if {
+	call.ref
+} else := git.updates
 
 # --- Deny and ask rules need only one reading or call, and ignore case. What they can't see, in a
 # tunnel or in a body that was not read, they take to be what they are looking for.

@@ -120,7 +120,7 @@ test_another_credential_needs_leave if {
 
 test_a_push_needs_every_ref_allowed if {
 	why(link([app], []), push([update("/refs/heads/agent")])) == "allowed"
-	why(link([app], []), push([update("/refs/heads/agent"), update("/refs/heads/main")])) == "no_rule"
+	why(link([app], []), push([update("/refs/heads/agent"), update("/refs/heads/main")])) == "some_readings"
 }
 
 test_unread_refs_are_never_allowed_and_always_denied if {
