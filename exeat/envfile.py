@@ -48,6 +48,8 @@ class EnvFile:
         self._check()
         trust = write_trust_files(self.folder, session.ca_pem, session.config.upstream.ca_file)
         variables = client_environment(proxy_url, trust)
+        settings = session.config.client_settings(link.grant for link in session.chain.links)
+        variables |= {k: v for k, v in settings.items() if k.isidentifier() and _PLAIN.fullmatch(v)}
 
         java = self.folder / "java.options"
         _publish(java, variables.pop("JAVA_TOOL_OPTIONS") + "\n")
