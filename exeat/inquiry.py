@@ -9,6 +9,8 @@ from exeat.config import Config
 from exeat.identity import Identity
 from exeat.revoked import Revocations
 from exeat.spelling import suggest
+from exeat.terminal import note
+from exeat.trust import guarded_disk
 from policies.errors import ExeatError
 from policies.policy import Policy
 from sidecar.explain import Explanation, explain
@@ -30,7 +32,9 @@ def judge(
             hint = suggest(name, config.secrets, "secrets defined")
             raise ExeatError("that is not the name of a secret in the configuration", hint)
     chain = identity.hold(config, home).chain
-    policy = Policy.load(config.policy, home / "cache")
+    policy = Policy.load(config.policy, home / "cache", guarded_disk(home))
+    for warning in policy.warnings:
+        note(f"warning: {warning}")
     explanation = asyncio.run(
         explain(policy, chain, config.secrets, config.upstream, method, url, secrets, push)
     )

@@ -48,6 +48,19 @@ COMMANDS = {
     "key show": Command("key_show", "Print this machine's public keys", takes_config=False),
     "revoke": Command("revoke", "Cut off an agent or a link, with its descendants"),
     "revoke list": Command("revoke_list", "List what is revoked"),
+    "policy test": Command(
+        "policy_test", "Run the Rego tests and the tables of expected decisions"
+    ),
+    "policy lint": Command("policy_lint", "Find rules that don't do what they seem to"),
+    "policy build": Command("policy_build", "Make a signed bundle of the team's Rego"),
+    "policy replay": Command("policy_replay", "Show what a new policy changes for past requests"),
+    "policy learn": Command("policy_learn", "Draft the narrowest rules for past requests"),
+    "policy import": Command(
+        "policy_import", "Convert an OpenShell policy or a list of domains", takes_config=False
+    ),
+    "policy schema": Command(
+        "policy_schema", "Print a JSON Schema, for editors", takes_config=False
+    ),
     "trust": Command("trust", "Accept a configuration that a sandbox could have written"),
     "doctor": Command("doctor", "Check this machine and the configuration"),
 }

@@ -100,7 +100,8 @@ async def _serve(
     exposed = not ipaddress.ip_address(bound.host).is_loopback
     credential = secrets.token_hex(24) if args.credential or exposed else None
     login = f"exeat:{credential}@" if credential else ""
-    url = f"http://{login}{_advertised(bound, args.advertise)}"
+    address = str(_advertised(bound, args.advertise))
+    url = f"http://{login}{address}"
     env_file.clear()
 
     watcher, stops = Watcher(config), asyncio.Queue[None]()
@@ -112,7 +113,7 @@ async def _serve(
     async with Session.open(
         config, identity=identity, engine=args.engine, runtime="none", renew=True
     ) as session:
-        await session.attach(Listeners(proxy=proxy), credential)
+        await session.attach(Listeners(proxy=proxy), credential, address)
         if admin:
             note(f"health and metrics on {_bound(admin)}")
             await session.sidecar.serve_admin(admin)
