@@ -84,7 +84,7 @@ class Source(Model):
 
 
 def _paths_alone(value: Any) -> Any:
-    return {"rego": value} if isinstance(value, str | Path | list | tuple) else value
+    return {"rego": value} if isinstance(value, str | list | tuple) else value
 
 
 class PolicyConfig(Source):

@@ -102,20 +102,15 @@ def _format(argument: Time) -> str:
     return format_time(_moment(argument), nanoseconds % SECOND, layout)
 
 
-def _add_date(argument: Time, years: int, months: int, days: int) -> int:
+def _add_date(nanoseconds: int, years: int, months: int, days: int) -> int:
     """Overflow carries, so a month after 31 January is in March."""
-    nanoseconds, zone, _ = _parts(argument)
-    start = _moment(argument)
+    start = _at(_defined(nanoseconds) // SECOND, UTC)
     year, month = divmod((start.year + years) * 12 + start.month - 1 + months, 12)
     try:
-        first = start.replace(year, month + 1, 1, tzinfo=UTC)
-        wall = int((first + timedelta(start.day - 1 + days)).timestamp())
+        end = start.replace(year, month + 1, 1) + timedelta(start.day - 1 + days)
     except (ValueError, OverflowError):
         raise Undefined from None
-    seconds = wall
-    for _ in range(2):  # where the clocks change, this settles on the side that Go does
-        seconds = wall - (_at(seconds, zone).utcoffset() or timedelta()) // timedelta(seconds=1)
-    return _defined(seconds * SECOND + nanoseconds % SECOND)
+    return _defined(int(end.timestamp()) * SECOND + nanoseconds % SECOND)
 
 
 def _diff(one: Time, other: Time) -> list[int]:

@@ -14,6 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 import orjson
 import requests
@@ -72,8 +73,16 @@ class Server:
             raise Refusal(Code.POLICY_FAILED, failure(error), retry_after=1) from None
 
     def _client(self, timeout: float) -> OpaClient:
-        client = OpaClient(retries=0, timeout=timeout)
-        client.root_url = f"{str(self._config.opa_url).rstrip('/').removesuffix('/v1')}/v1"
+        url = urlsplit(self._config.opa_url or "")
+        host, secure = str(url.hostname), url.scheme == "https"
+        client = OpaClient(
+            host=f"[{host}]" if ":" in host else host,
+            port=url.port or (443 if secure else 80),
+            version=f"{url.path.rstrip('/').removesuffix('/v1')}/v1".lstrip("/"),
+            ssl=secure,
+            retries=0,
+            timeout=timeout,
+        )
         # The client has no options for these.
         session = client._session
         session.trust_env, session.max_redirects, session.auth = False, 0, self._authorise

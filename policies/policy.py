@@ -24,8 +24,9 @@ _keys = count()  # a refreshed policy shares its `Builtin`, which knows chains b
 class Policy:
     def __init__(self, config: PolicyConfig, builtin: Builtin, team: "Team | None") -> None:
         org = team.org if team else None
+        bundle = org.bundle if org else None
         self.config = config
-        self.revision = "opa-server" if org and not org.bundle else revision_of(org and org.bundle)
+        self.revision = "opa-server" if org and not bundle else revision_of(bundle)
         """Names the Rego and its data. Grants are named by the chain."""
         self.reads = org.reads if org else Reads()
         """What the team's Rego reads."""
