@@ -35,7 +35,8 @@ def test_the_version(capsys):
 
 @pytest.mark.parametrize("name", COMMANDS)
 def test_help_has_examples_that_parse(name):
-    examples = re.findall(r"(?<!\S)exeat (\w[^|>&;\n]*)", parser_for(name).epilog)
+    text = re.sub(r"\$\(.*?\)", "output", parser_for(name).epilog)
+    examples = re.findall(r"(?<!\S)exeat (\w[^|>&;\n]*)", text)
     modules = set()
     for words in map(shlex.split, examples):
         length = 2 if " ".join(words[:2]) in COMMANDS else 1
