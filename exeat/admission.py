@@ -119,9 +119,10 @@ def _secret_paths(config: Config, home: Path, environ: Mapping[str, str]) -> dic
     for name, secret in secrets:
         if secret.source_file:
             paths[secret.source_file] = f"the source of the secret {name}"
-    return paths | {
-        token.file: "the policy's token" for token in config.policy.tokens if token.file
-    }
+    for token in config.policy.tokens:
+        if token.file:
+            paths[token.file] = "the policy's token"
+    return paths
 
 
 def _is_project(folder: Path, environ: Mapping[str, str]) -> bool:

@@ -88,9 +88,10 @@ class Family:
             chain = child.caller.chain
             given = {"agent": chain.path, "link": chain.id, "expires_at": chain.expires_at}
             given |= {"confined": confined, "sandbox": child.caller.sandbox}
-            given |= {"grant": chain.links[-1].grant.to_claims()}
-            await self.record(parent, "POST", order.name, 201, {"delegated": given})
-            self.member(child.caller)
+            # Apart, since the journal drops a member that is too large.
+            detail = {"delegated": given, "grant": chain.links[-1].grant.to_claims()}
+            await self.record(parent, "POST", order.name, 201, detail)
+            self.member(child.caller)  # raises if it was ended meanwhile
             yield child
         except BaseException:
             self.end(child)

@@ -37,6 +37,7 @@ MAX_WAITING = 256  # callers at one door that have not said it yet
 # The caller's words are resolved by a program that is already wholly inside the sibling. Its init
 # still holds the host's Python as /proc/self/exe.
 _START = ("/bin/sh", "-c", 'cd -- "$1" 2>/dev/null; shift; exec "$@"', "exeat")
+_FAILED = "the sibling sandbox failed, and the launcher has printed why"
 
 
 class _Run(Model):
@@ -100,13 +101,15 @@ class Siblings:
                 asked = _checked(message, pipes)
                 actor = _actor(owner, asked.environ)
                 await self._start(actor, beside, asked, caller, pipes)
+            except EOFError:
+                pass
             except ExeatError as error:
                 if isinstance(error, Refusal) and not actor.ended.is_set():
                     self._family.record_refusal(actor, error)
                 _tell(caller, "failed", reason=error.reason, hint=error.hint)
             except Exception as error:  # one caller's trouble must not end its parent
                 note(f"a sibling sandbox failed: {error!r}")
-                _tell(caller, "failed", reason="the sibling sandbox failed", hint="")
+                _tell(caller, "failed", reason=_FAILED, hint="")
 
     async def _start(
         self, parent: Member, beside: Sandbox, asked: _Run, caller: socket.socket, pipes: list[int]
@@ -132,6 +135,9 @@ class Siblings:
             await _finish(life, sandbox)
         if life.cancelled():
             raise ExeatError(f"{child.caller.chain.path} has been ended")
+        if isinstance(error := life.exception(), ExeatError) and not isinstance(error, Refusal):
+            note(f"a sibling sandbox failed: {error}")  # it may name the host's files
+            raise ExeatError(_FAILED)
         summary = summarise(child.caller.refusals, child.caller.refused)
         _tell(caller, "exited", code=life.result(), summary=summary)
 
@@ -146,6 +152,7 @@ class Siblings:
     ) -> int:
         listeners = await sandbox.listeners()
         child.address = "{}:{}".format(*listeners.proxy.getsockname())
+        self._family.member(child.caller)  # raises if it was ended meanwhile
         await self._family.sidecar.attach(child.caller, listeners)
         master = await sandbox.start(furnish(command, child, self._family.config), streams)
         door.close_all(pipes)

@@ -39,6 +39,8 @@ class View:
     variables: dict[str, str]
     """PATH, and where the version managers now find their folders."""
     warnings: list[str]
+    sockets: frozenset[str] = frozenset()
+    """The sources that are sockets, which the user has let in by name."""
 
 
 def plan_view(spec: SandboxSpec, environ: Mapping[str, str]) -> View:
@@ -76,6 +78,10 @@ def plan_view(spec: SandboxSpec, environ: Mapping[str, str]) -> View:
     plan.omit(Path("/etc/ssh/ssh_config.d"))
     plan.freeze(Path("/etc"))  # so that the runtime's own files there can't be unseated
     _guard_shared_folders(plan, spec)
+    writable = [mount.target for mount in shared if mount.writable]
+    for folder in {folder for mount in shared for folder in mount.target.parents}:
+        if within_any(folder.parent, writable):  # moved, a sibling would see under the mount
+            plan.add(Kind.PIN, folder)
 
     search_path = [
         path
@@ -84,7 +90,8 @@ def plan_view(spec: SandboxSpec, environ: Mapping[str, str]) -> View:
     ]
     folders = dict.fromkeys([*spec.helpers, *search_path, *SYSTEM_PATH])
     variables = {"PATH": os.pathsep.join(map(str, folders))}
-    return View(plan.steps(), home, tools.variables | variables, plan.warnings)
+    sockets = frozenset(str(source) for source in sources if is_socket(source))
+    return View(plan.steps(), home, tools.variables | variables, plan.warnings, sockets)
 
 
 def sibling_view(view: View, listings: Mapping[str, list[str]], *, read_only: bool) -> View:
@@ -95,13 +102,13 @@ def sibling_view(view: View, listings: Mapping[str, list[str]], *, read_only: bo
     """
     steps = []
     for step in view.steps:
-        if step.target == str(view.home) and step.kind == Kind.LEND:
+        if step.target == str(view.home) and step.kind in (Kind.LEND, Kind.SCRATCH):
             steps.append(Step(Kind.SCRATCH, step.target))
         elif within(Path(step.target), view.home):
             continue
         elif step.kind == Kind.OMIT:
             steps.append(Step(Kind.KEEP, step.target, names=tuple(listings.get(step.target, ()))))
-        elif step.kind in (Kind.SHOW, Kind.LEND) and is_socket(step.source):
+        elif step.kind in (Kind.SHOW, Kind.LEND) and step.source in view.sockets:
             steps.append(Step(Kind.BLOCK, step.target))  # what it carries passes no sidecar
         else:
             steps.append(step._replace(writable=step.writable and not read_only))

@@ -116,9 +116,10 @@ def test_without_nftables_there_is_a_warning_and_the_proxy_alone(monkeypatch):
     # All that would touch the network of the test's own process is replaced.
     monkeypatch.setattr(socket, "sethostname", lambda name: None)
     monkeypatch.setattr(network, "allow_low_ports", lambda: None)
+    monkeypatch.setattr(network, "open_door", lambda: "door")
     monkeypatch.setattr(network, "open_proxy", lambda: "proxy")
     monkeypatch.setattr(network, "_install_rules", unsupported)
     monkeypatch.setattr(network, "_request", lambda *_, **__: pytest.fail("a route was added"))
     warnings = []
-    assert init._build_network(warnings) == ["proxy"]
+    assert init._build_network(warnings) == ["door", "proxy"]
     assert "only clients that honour HTTPS_PROXY" in warnings[0]
