@@ -84,6 +84,12 @@ class Streams:
     def is_interactive(self) -> bool:
         return self._cooked is not None
 
+    def drained(self, seconds: float) -> bool:
+        """Whether all output has been passed on, after waiting so long for each stream."""
+        for thread in self._outputs:
+            thread.join(seconds)
+        return not any(thread.is_alive() for thread in self._outputs)
+
     def close(self) -> None:
         """Call once the sandbox has gone. Waits until all its output has been passed on."""
         self._closed = True

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from exeat.links import real
-from exeat.runtimes.base import Command, SandboxSpec, readable
+from exeat.runtimes.base import Command, Feature, Isolation, SandboxSpec, readable
 from exeat.runtimes.namespace.channel import Channel
 from exeat.runtimes.namespace.problems import explain, unsupported_platform
 from exeat.runtimes.streams import RELAYED, TO_GROUP, Streams
@@ -36,6 +36,8 @@ _KEEPER = (
 
 class NamespaceRuntime:
     name = "namespace"
+    isolation = Isolation.PROCESS
+    supports = frozenset({Feature.CAPTURE, Feature.HOST_TOOLS, Feature.SIBLINGS})
 
     @staticmethod
     def problems() -> list[ExeatError]:
@@ -57,12 +59,15 @@ class NamespaceRuntime:
 
 class NamespaceSandbox:
     door: socket.socket
+    credential: str | None = None
 
     def __init__(self, spec: SandboxSpec, view: View | None = None) -> None:
         if problem := unsupported_platform():
             raise problem
         self._spec = spec
         self._owned = ExitStack()
+        self._siblings: list[NamespaceSandbox] = []
+        self._hung_up = False
         ours, theirs = socket.socketpair()
         ours.settimeout(PATIENCE)
         self._channel = Channel(ours)
@@ -77,7 +82,9 @@ class NamespaceSandbox:
                 env={k: v for k, v in os.environ.items() if k == "LD_LIBRARY_PATH"},
                 start_new_session=True,
             )
+        self.pid = self._keeper.pid
         try:
+            spec.enrol(self.pid)
             self._view = view or plan_view(spec, os.environ)
         except BaseException:
             self.close()
@@ -125,11 +132,18 @@ class NamespaceSandbox:
             self._hang_up()
             for number in (signal.SIGWINCH, *RELAYED):
                 loop.remove_signal_handler(number)
+            # The command may have left its output at the door, where only the loop can close it.
+            while not streams.drained(0.05):
+                await asyncio.sleep(0.01)
             streams.close()
 
     def sibling(self, *, read_only: bool) -> "NamespaceSandbox":
+        if self._hung_up:
+            raise ExeatError("the parent's sandbox has ended")
         view = sibling_view(self._view, self._listings, read_only=read_only)
-        return NamespaceSandbox(self._spec, view)
+        self._siblings = [each for each in self._siblings if not each._hung_up]
+        self._siblings.append(NamespaceSandbox(self._spec, view))
+        return self._siblings[-1]
 
     async def start(self, command: Command, pipes: Mapping[int, int]) -> int | None:
         self._send_command(command, pipes)
@@ -151,6 +165,10 @@ class NamespaceSandbox:
             if event["kind"] == "exited":
                 return int(event["code"])
             on_stop()
+
+    def stop(self) -> None:
+        with suppress(OSError):
+            self._channel.connection.shutdown(socket.SHUT_WR)
 
     def close(self) -> None:
         self._hang_up()
@@ -176,6 +194,9 @@ class NamespaceSandbox:
 
     def _hang_up(self) -> None:
         """The keeper takes this as it takes the launcher's death, and ends the sandbox."""
+        self._hung_up = True
+        for sibling in self._siblings:
+            sibling._hang_up()
         with suppress(OSError):
             self._channel.connection.shutdown(socket.SHUT_RDWR)
 

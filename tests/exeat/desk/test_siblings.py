@@ -38,6 +38,20 @@ print(seen.split()[:2], os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
 """
 
 
+HANDS_OVER_ITS_OUTPUT = """
+import os, socket, sys, time
+sys.path.append("/etc/exeat-inside/lib")
+from exeat.desk import door
+launcher = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+launcher.connect("\\0exeat")
+asked = {"name": "a", "grant": "allow: inherit", "options": {}, "read_only": False, "folder": "."}
+argv = ["sh", "-c", "touch up; exec sleep 600"]
+door.send(launcher, "run", [0, 1, 2], piped=[0, 1, 2], argv=argv, environ={}, env=[], **asked)
+while not os.path.exists("up"):
+    time.sleep(0.05)
+"""
+
+
 @pytest.fixture(scope="module")
 def host(tmp_path_factory):
     folder = tmp_path_factory.mktemp("siblings")
@@ -193,6 +207,12 @@ def test_children_end_with_the_launch_and_exeat_need_not_be_on_the_hosts_path(tm
     done = project.exeat("run", "--", "sh", "-c", script)
     assert done.returncode == 0, done.stderr
     assert not is_running("61.3")
+
+
+def test_a_child_that_holds_its_parents_output_does_not_keep_the_launcher(tmp_path):
+    project, python = Project(tmp_path, {"agents": {"lead": {}}}), [sys.executable, "-IS", "-c"]
+    done = project.exeat("run", "--", *python, HANDS_OVER_ITS_OUTPUT)
+    assert (done.returncode, done.stderr) == (0, "")
 
 
 def test_an_entry_that_came_to_a_frozen_folder_later_stays_out(tmp_path):
