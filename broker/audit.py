@@ -19,8 +19,8 @@ type Record = dict[str, Any]
 
 _STATUS = {code.value: code.status for code in Code}
 _FROM_CONTEXT = (
-    *("agent", "task", "project", "issuer", "chain"),
-    *("sandbox", "launched_by", "policy_revision", "runtime"),
+    *("agent", "task", "project", "issuer", "chain", "trust"),
+    *("sandbox", "launched_by", "policy_revision", "runtime", "isolation"),
 )
 
 
@@ -56,6 +56,8 @@ class AuditRow:
     approver: str | None = None  # who answered, if it was held for a person
     approval_id: str | None = None
     runtime: str
+    isolation: str
+    trust: str
     issuer: str
     chain: str
     secret_versions: tuple[Record, ...] = ()  # the name, source and version of each

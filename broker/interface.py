@@ -19,6 +19,7 @@ class Context:
     launched_by: str
     policy_revision: str
     runtime: str
+    isolation: str = "none"
 
 
 @dataclass(frozen=True, slots=True)

@@ -161,6 +161,7 @@ class JournalRecorder:
                 "launched_by": context.launched_by,
                 "policy_revision": context.policy_revision,
                 "runtime": context.runtime,
+                "isolation": context.isolation,
                 "chain": chain.id,
                 "links": chain.tokens,
             }

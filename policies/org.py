@@ -52,12 +52,14 @@ class Asker:
                 "name": subject.path().rpartition("/")[2],
                 "path": subject.path(),
                 "project": subject.project,
+                "issuer": subject.issuer,
                 "trust": subject.trust,
                 "task": subject.task,
             },
             "sandbox": {
                 "id": subject.sandbox,
                 "runtime": subject.runtime,
+                "isolation": subject.isolation,
                 "launched_by": subject.launched_by,
             },
         }
@@ -97,7 +99,7 @@ class OrgPolicy:
         self, decision: Decision, asker: Asker, question: Question, now: float | None = None
     ) -> Decision:
         """The chain's yes, with the team's word added."""
-        if unread := self._unread(question):
+        if unread := self._unread(question, decision):
             return replace(
                 decision,
                 allow=False,
@@ -122,12 +124,14 @@ class OrgPolicy:
         asks = _messages(results, "ask")
         return replace(decision, asks=decision.asks + asks) if asks else decision
 
-    def _unread(self, question: Question) -> list[Kind]:
+    def _unread(self, question: Question, decision: Decision) -> list[Kind]:
+        """A service is known by its usual path, or by a rule of the chain's that reads it."""
         if not self._bodies:
             return []
         read = question.intent.kinds if question.intent else ()
         ends = {path.rpartition("/")[2] for path in folded(question.paths)}
-        return [kind for kind in self._bodies if _USUAL_PATHS[kind] in ends and kind not in read]
+        there = {*decision.unread, *(kind for kind in _USUAL_PATHS if _USUAL_PATHS[kind] in ends)}
+        return [kind for kind in self._bodies if kind in there and kind not in read]
 
 
 def org_input(subject: Subject, question: Question, method: str, path: str) -> dict[str, Any]:

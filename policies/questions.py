@@ -84,6 +84,8 @@ class Subject:
     sandbox: str = ""
     runtime: str = ""
     launched_by: str = ""
+    issuer: str = ""
+    isolation: str = "none"
 
     def path(self, through: int | None = None) -> str:
         """The agent's path, or that of the link at index `through`."""
