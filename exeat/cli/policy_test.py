@@ -7,6 +7,7 @@ Exits 0 if all pass, 1 if any fails, and 2 if they can't be run or there are non
 
 import argparse
 import asyncio
+from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
@@ -81,7 +82,7 @@ def run(args: argparse.Namespace) -> int:
 def _under_test(config: Config, rego: list[Path] | None) -> Config:
     """A shadow policy decides nothing, so it is left out."""
     if rego:
-        return replace(config, policy=PolicyConfig(rego=rego, timeout=config.policy.timeout))
+        return replace(config, policy=PolicyConfig(rego=tuple(rego), timeout=config.policy.timeout))
     return replace(config, policy=config.policy.model_copy(update={"shadow": None}))
 
 
@@ -90,8 +91,7 @@ def _report(results: list[Result]) -> None:
         if result.outcome == "fail":
             print(paint("FAIL", "red"), printable(f"{result.place}: {result.name}"))
             print(*(f"  {printable(line)}" for line in result.why), "", sep="\n")
-    passed, failed, skipped = map(
-        [each.outcome for each in results].count, ("pass", "fail", "skip")
-    )
+    tally = Counter(result.outcome for result in results)
+    passed, failed, skipped = tally["pass"], tally["fail"], tally["skip"]
     totals = f"{passed} passed, {failed} failed" + (f", {skipped} skipped" if skipped else "")
     print(paint(totals, "red" if failed else "green"))

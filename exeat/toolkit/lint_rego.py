@@ -7,9 +7,10 @@ So the syntax tree is also walked here, with each name bound to the part of `inp
 import json
 from collections import ChainMap
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from itertools import takewhile
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from exeat.spelling import suggest
 from exeat.toolkit.findings import Check, Finding
@@ -24,7 +25,8 @@ type Node = dict[str, Any]
 type Name = tuple[str, ...]  # below `data`
 
 
-class Texts(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Texts:
     """A literal string, or a collection of them."""
 
     values: tuple[str, ...]
@@ -44,9 +46,15 @@ def lint_rego(paths: Sequence[Path], embedded: bool) -> list[Finding]:
         ]
         data = _documents(sources) if embedded else None  # a server may hold data of its own
     ours = _Walk(modules, sources.originals, data).findings()
-    said = {(finding.place, finding.check) for finding in ours}
-    findings = ours + [each for each in by_opa if (each.place, each.check) not in said]
+    # Through an import or a helper, opa blames the name's last use, so the walk's line is kept.
+    said = {_misspelling(finding) for finding in ours if finding.check is Check.UNKNOWN_FIELD}
+    findings = ours + [each for each in by_opa if _misspelling(each) not in said]
     return [each for each in findings if embedded or each.check is not Check.GLOB_MATCH]
+
+
+def _misspelling(finding: Finding) -> tuple[Path, str]:
+    """The file and the field, with which each message about an unknown one begins."""
+    return finding.place.file, finding.message.partition(" is not ")[0]
 
 
 def _documents(sources: Sources) -> Node:
@@ -74,7 +82,7 @@ def _type_errors(sources: Sources) -> Iterator[Finding]:
         if message.startswith("undefined ref"):
             wrong = str(details["ref"][details["pos"]]["value"])
             fix = suggest(wrong, map(str, details.get("oneOf") or ()), "fields here")
-            yield Finding(place, Check.UNKNOWN_FIELD, message, fix)
+            yield Finding(place, Check.UNKNOWN_FIELD, f"{wrong!r} is not a field here", fix)
         else:
             if message == "match error":
                 kinds = [(details.get(side) or {}).get("type", "value") for side in "ab"]
@@ -222,7 +230,7 @@ class _Walk:
         return self._evaluated(found)
 
     def _evaluated(self, found: Value) -> Value:
-        if type(found) is tuple and found in self._rules:
+        if isinstance(found, tuple) and found in self._rules:
             is_function = "args" in self._rules[found][0][0]["head"]
             return found if is_function else self._call(found, [])
         return found
@@ -236,7 +244,7 @@ class _Walk:
         if not isinstance(found, Part):
             return self._below_data(found, key, step) if found is not None and key else None
         if key is not None and found.fields and key not in found.fields:
-            message = f"{found.name} has no field {key!r}, so this is always undefined"
+            message = f"{key!r} is not a field of {found.name}, so this is always undefined"
             self._report(step, Check.UNKNOWN_FIELD, message, suggest(key, found.fields, "fields"))
         return found.below(key)
 
@@ -252,7 +260,7 @@ class _Walk:
         if not isinstance(document, dict):
             return None
         if key not in document:
-            message = f"no rule or data document defines {'.'.join(('data', *name, key))}"
+            message = f"{key!r} is not a rule or a document in {'.'.join(('data', *name))}"
             fix = suggest(key, sorted({*keys, *document}), "names here")
             self._report(step, Check.UNKNOWN_FIELD, message, fix)
             return None
@@ -266,8 +274,9 @@ class _Walk:
             self._bind(operands[0], self._term(operands[1], scope), scope)
             return None
         values = [self._term(operand, scope) for operand in operands]
-        if name == "eq" and operands[0]["type"] == "var" and operands[0]["value"] not in scope:
-            self._bind(operands[0], values[1], scope)
+        free = [each for each in operands if each["type"] == "var" and each["value"] not in scope]
+        if name == "eq" and free:
+            self._bind(free[0], values[0] or values[1], scope)
         elif name in ("eq", "equal", "neq"):
             self._compare(operands[0], *values[:2])
         elif name == "internal.member_2":
@@ -283,7 +292,7 @@ class _Walk:
                 "in Wasm, glob.match misses some text that it matches in opa, such as /v1.0/$batch",
                 "use startswith, endswith or regex.match",
             )
-        elif type(function := self._term(operator, scope)) is tuple:
+        elif isinstance(function := self._term(operator, scope), tuple):
             return self._call(function, values) if function in self._rules else None
         return None
 

@@ -52,7 +52,8 @@ def open_places() -> list[tuple[str, AllowRule]]:
             method, url = request.replace("~", "stranger").split()
             host, _, path = url.partition("/")
             for each in ("GET", "POST", "PUT") if method == "ANY" else (method,):
-                places.append((kind, AllowRule(host=f"{host}:443", methods=each, paths=f"/{path}")))
+                rule = AllowRule(host=f"{host}:443", methods=(each,), paths=(f"/{path}",))
+                places.append((kind, rule))
     return places
 
 

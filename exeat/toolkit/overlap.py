@@ -10,6 +10,8 @@ from policies.grants import AllowRule, Grant, Rule
 from policies.narrowing import excess
 from policies.patterns import covers
 
+_MAX_SEGMENTS = 128  # of two patterns together; keeps the recursion shallow
+
 
 def overlap(one: Rule, other: Rule) -> bool:
     """Whether some request may match both."""
@@ -52,7 +54,7 @@ def stops_all_of(wide: Rule, narrow: Rule) -> bool:
 
 def paths_of(rule: Rule) -> Sequence[str]:
     if rule.git:
-        repos = rule.git.repos
+        repos = rule.git.repos  # with or without .git, which can't follow a **
         return [
             f"/{repo}{end}/**" for repo in repos for end in ("", ".git")[: 2 - repo.endswith("**")]
         ]
@@ -64,6 +66,9 @@ def patterns_meet(these: Sequence[str], those: Sequence[str]) -> bool:
 
 
 def _paths_meet(one: str, other: str) -> bool:
+    starts = sorted(each.partition("*")[0].removesuffix("/") for each in (one, other))
+    if not starts[1].startswith(starts[0]):  # most pairs end here
+        return False
     left, right = one.split("/"), other.split("/")
 
     @cache
@@ -76,9 +81,6 @@ def _paths_meet(one: str, other: str) -> bool:
         return (("*" in a and "*" in b) or covers(a, b) or covers(b, a)) and meet(i + 1, j + 1)
 
     return len(left) + len(right) > _MAX_SEGMENTS or meet(0, 0)
-
-
-_MAX_SEGMENTS = 128  # keeps the recursion shallow
 
 
 def _covered(narrow: Sequence[str], wide: Sequence[str]) -> bool:

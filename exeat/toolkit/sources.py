@@ -82,7 +82,8 @@ class Sources:
 @contextmanager
 def copied(paths: Sequence[Path], tests: Sequence[Path] = ()) -> Iterator[Sources]:
     """Given the folders themselves, `opa` would also load any YAML in them as data."""
-    disk, originals = careful_disk(), {}
+    disk = careful_disk()
+    originals: dict[str, Path] = {}
     for number, path in enumerate(paths):
         top = path.absolute() if path.is_dir() else path.absolute().parent
         if not (files := disk.files(path)):

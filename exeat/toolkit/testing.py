@@ -67,7 +67,7 @@ async def run_rows(config: Config, rows: Sequence[Row], now: float | None) -> li
     with tempfile.TemporaryDirectory() as home:
         for place, case in rows:
             try:
-                who = config.choose_agent(case.agent or _only_agent(config)), case.task
+                who = _agent_of(case, config), case.task
                 if who not in chains:
                     chains[who] = mint(Path(home), config.project, config.agents, *who)
                 found = await _ask(config, policy, chains[who], case, now)
@@ -82,9 +82,10 @@ async def run_rows(config: Config, rows: Sequence[Row], now: float | None) -> li
     return results
 
 
-def _only_agent(config: Config) -> None:
-    if len(config.agents) > 1:
-        raise ExeatError("this case needs an agent:", suggest("", config.agents, "agents"))
+def _agent_of(case: Case, config: Config) -> str:
+    if case.agent is None and len(config.agents) > 1:
+        raise ExeatError("this case names no agent", suggest("", config.agents, "agents"))
+    return config.choose_agent(case.agent)
 
 
 async def _ask(
@@ -107,9 +108,9 @@ async def _ask(
         include={"graphql", "mcp", "jsonrpc", "trust", "runtime", "launched_by"}
     )
     method, url = case.request.split()
+    given = Particulars(**stated, now=now)
     return await explain(
-        *(policy, chain, config.secrets, config.upstream),
-        *(method, url, case.secrets, case.push, Particulars(**stated, now=now)),
+        policy, chain, config.secrets, config.upstream, method, url, case.secrets, case.push, given
     )
 
 

@@ -135,6 +135,7 @@ deny contains 11 if writes[r.method] # impossible-value
 deny contains 12 if { some each in r.git.refs; each.action == "remove" } # impossible-value
 deny contains 13 if r.host in data.lists.blocked # impossible-value
 deny contains 14 if r.protocol != "HTTPS" # impossible-value
+deny contains 0 if { r.method = m; m == "post" } # impossible-value
 deny contains 15 if lib.is_put(r.method)
 deny contains 16 if glob.match("/a/*", ["/"], r.path) # glob-match
 
