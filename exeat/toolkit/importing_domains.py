@@ -50,7 +50,7 @@ def _bare(word: str) -> str:
 
 
 def _is_name(word: str) -> bool:
-    return "." in word and not is_address(word.removesuffix("."))
+    return "." in word and not word.replace(".", "").isdigit()
 
 
 def _add(imported: Imported, where: str, word: str, deny: bool) -> None:
