@@ -19,7 +19,7 @@ from broker.home import private_folder
 from exeat.config import Config, load
 from exeat.config.model import DEFAULT_FILE
 from exeat.home import state_home
-from exeat.runtimes.registry import RUNTIMES
+from exeat.runtimes.registry import DEFAULT_RUNTIME, find_runtime, runtime_names
 from exeat.terminal import Style, counted, paint, printable
 from exeat.trust import doubted, fingerprints
 from policies.errors import ExeatError
@@ -62,12 +62,8 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _findings(named: Path | None) -> Iterator[Finding]:
-    for name, runtime in RUNTIMES.items():
-        problems = runtime.problems()
-        for problem in problems:
-            yield Finding("FAIL", f"runtime {name}", problem.reason, problem.hint)
-        if not problems:
-            yield Finding("ok", f"runtime {name}", "built a sandbox")
+    for name in runtime_names():
+        yield from _runtime(name)
     state = _attempt("state", _state)
     yield state
 
@@ -95,6 +91,22 @@ def _findings(named: Path | None) -> Iterator[Finding]:
     for path in filter(None, (config.upstream.ca_file, proxy.ca_file if proxy else None)):
         yield _certificates(path)
     yield from asyncio.run(_secrets(config))
+
+
+def _runtime(name: str) -> list[Finding]:
+    """Only the default must work. The others are there to be chosen."""
+    subject = f"runtime {name}"
+    try:
+        runtime = find_runtime(name)
+        problems = runtime.problems()
+    except ExeatError as error:
+        problems = [error]
+    if problems:
+        grade: Grade = "FAIL" if name == DEFAULT_RUNTIME else "warn"
+        return [Finding(grade, subject, problem.reason, problem.hint) for problem in problems]
+    if runtime.isolation is None:
+        return [Finding("ok", subject, "enforces nothing, so it is used only when named")]
+    return [Finding("ok", subject, f"works, with isolation level {runtime.isolation}")]
 
 
 def _attempt(subject: str, check: Callable[[], str]) -> Finding:

@@ -4,11 +4,41 @@ import asyncio
 import socket
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from enum import StrEnum
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 from policies.errors import ExeatError
 from sidecar.listeners import Listeners
+
+
+class Isolation(StrEnum):
+    """What stands between a command and the host, weakest first. Compare by `strength`."""
+
+    PROCESS = "process"  # namespaces and a system call filter, over the host's programs
+    CONTAINER = "container"  # the same, with an image in place of the host's programs
+    KERNEL = "kernel"  # a kernel in user space answers the system calls
+    VM = "vm"  # a machine of its own
+
+    @property
+    def strength(self) -> int:
+        return list(Isolation).index(self)
+
+
+class Feature(StrEnum):
+    CAPTURE = "capture"  # clients that ignore the proxy variables are served too, with DNS
+    HOST_TOOLS = "host-tools"  # with no image, the host's programs work inside
+    IMAGE = "image"  # takes `SandboxSpec.image`
+    SIBLINGS = "siblings"  # `exeat run` works inside
+
+
+@dataclass(frozen=True, slots=True)
+class Limits:
+    """The launcher enforces these. A runtime reads them if it has a machine to size."""
+
+    cpus: float | None = None
+    memory: int | None = None  # bytes
+    processes: int | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,6 +66,19 @@ class SandboxSpec:
     """Folders that come first on PATH, to be filled by the command's `files`."""
     python: Path | None = None
     """An interpreter that should work inside, though it need not be on PATH."""
+    image: str | None = None
+    """An image's name, or the absolute path of a folder that holds a root file system."""
+    limits: Limits = Limits()
+    cgroups: tuple[Path, ...] = ()
+    """The launcher's folders, one for each hierarchy. See `enrol`."""
+
+    def enrol(self, pid: int) -> None:
+        """A runtime calls this on the sandbox's first process, before that starts any other."""
+        for folder in self.cgroups:
+            try:
+                (folder / "cgroup.procs").write_text(str(pid))
+            except OSError as error:
+                raise ExeatError(f"can't put the sandbox in {folder}: {error.strerror}") from None
 
     @property
     def shared(self) -> tuple[Mount, ...]:
@@ -58,8 +101,10 @@ class Command:
 class Sandbox(Protocol):
     warnings: list[str]
     """Where this sandbox falls short of what was asked. Complete once `listeners` returns."""
-    door: socket.socket
-    """Where `exeat run` inside asks for a sibling. Listening once `listeners` returns."""
+    pid: int
+    """Every process of the sandbox descends from this one. Known once `listeners` returns."""
+    credential: str | None
+    """A password that the proxy must ask for, if others than the sandbox can reach it."""
 
     async def listeners(self) -> Listeners:
         """Wait until the sandbox stands. The caller owns the sockets."""
@@ -67,7 +112,21 @@ class Sandbox(Protocol):
     async def run(self, command: Command) -> int:
         """Run on this process's streams, terminal and signals. Returns a shell's exit code."""
 
-    def sibling(self, *, read_only: bool) -> "Sandbox":
+    def stop(self) -> None:
+        """Start to kill every process, and return at once. `run` then returns 137."""
+
+    def close(self) -> None:
+        """End every process in the sandbox, and wait until they have gone."""
+
+
+@runtime_checkable
+class SandboxWithSiblings(Sandbox, Protocol):
+    """What a runtime that supports `Feature.SIBLINGS` creates."""
+
+    door: socket.socket
+    """Where `exeat run` inside asks for a sibling. Listening once `listeners` returns."""
+
+    def sibling(self, *, read_only: bool) -> "SandboxWithSiblings":
         """A sandbox with an empty home, that sees no file which this one can't."""
 
     # The steps of `run`, for a command whose streams and signals are another process's.
@@ -82,15 +141,19 @@ class Sandbox(Protocol):
 
     async def wait(self, on_stop: Callable[[], None]) -> int: ...
 
-    def close(self) -> None:
-        """End every process in the sandbox, and wait until they have gone."""
-
 
 class Runtime(Protocol):
-    name: str
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def isolation(self) -> Isolation | None: ...
+
+    @property
+    def supports(self) -> frozenset[Feature]: ...
 
     def problems(self) -> list[ExeatError]:
-        """Why this runtime can't work on this machine, each with its fix."""
+        """Why this runtime can't work on this machine, each with its fix or what to install."""
 
     def create(self, spec: SandboxSpec) -> Sandbox:
         """Returns at once, so that the sidecar can start while the sandbox is built."""

@@ -134,7 +134,7 @@ def test_a_mistyped_revocation_is_not_a_success(say):
 
 
 def test_doctor_names_each_fault_with_its_fix(say, desk, monkeypatch):
-    monkeypatch.setattr("exeat.cli.doctor.RUNTIMES", {})
+    monkeypatch.setattr("exeat.cli.doctor.runtime_names", list)
     assert "resolves from env:REAL_TOKEN" in say("doctor")
 
     monkeypatch.delenv("REAL_TOKEN")

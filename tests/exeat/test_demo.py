@@ -5,7 +5,7 @@ import pytest
 
 from exeat.cli import main
 from exeat.demo import stage
-from exeat.runtimes.registry import DEFAULT_RUNTIME, RUNTIMES
+from exeat.runtimes.registry import DEFAULT_RUNTIME, find_runtime
 from tests.support.programs import ROOT, unavailable
 
 pytestmark = pytest.mark.slow
@@ -13,7 +13,7 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture
 def sandboxes():
-    if problems := RUNTIMES[DEFAULT_RUNTIME].problems():
+    if problems := find_runtime(DEFAULT_RUNTIME).problems():
         unavailable(str(problems[0]))
 
 
