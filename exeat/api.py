@@ -59,6 +59,8 @@ def check(
         return Answer(
             allow=False, code=refusal.code.value, reason=refusal.reason, hint=refusal.hint
         )
+    if asks := asked.result().asks:
+        return Answer(allow=False, code="approval_required", reason="; ".join(asks))
     return Answer(allow=True)
 
 

@@ -13,7 +13,7 @@ from exeat.terminal import note
 from exeat.trust import guarded_disk
 from policies.errors import ExeatError
 from policies.policy import Policy
-from sidecar.explain import Explanation, explain
+from sidecar.explain import Explanation, Particulars, explain
 
 
 def judge(
@@ -25,6 +25,7 @@ def judge(
     *,
     secrets: Sequence[str] = (),
     push: Sequence[str] = (),
+    given: Particulars | None = None,
 ) -> Explanation:
     """What the gate would say now, budgets and DNS apart."""
     for name in secrets:
@@ -36,7 +37,7 @@ def judge(
     for warning in policy.warnings:
         note(f"warning: {warning}")
     explanation = asyncio.run(
-        explain(policy, chain, config.secrets, config.upstream, method, url, secrets, push)
+        explain(policy, chain, config.secrets, config.upstream, method, url, secrets, push, given)
     )
     if refusal := Revocations(home).refusal(chain, list(map(config.agent_path, config.agents))):
         return replace(explanation, refusal=refusal)

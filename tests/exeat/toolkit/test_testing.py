@@ -150,3 +150,10 @@ def test_rego_tests_run_with_no_secret_and_no_network(author, monkeypatch):
     assert "org/a_test.rego holds no tests" in author.exeat("policy", "test", exits=2)
     author.write("org/a_test.rego", "package exeat.org_test\ntest_it if {")
     assert "org/a_test.rego:2" in author.exeat("policy", "test", exits=2)
+
+
+def test_check_can_state_what_a_case_can(author, table):
+    check, url = ("check", "--agent", "lead"), "https://api.test"
+    author.exeat(*check, "--mcp", "read_file", "POST", f"{url}/mcp")
+    author.exeat(*check, "--graphql", "mutation { a }", "POST", f"{url}/graphql", exits=1)
+    assert "\nask: " in author.exeat(*check, "DELETE", f"{url}/v1/a", exits=1)
