@@ -126,7 +126,7 @@ def _secret_paths(config: Config, home: Path, environ: Mapping[str, str]) -> dic
 
 
 def _is_project(folder: Path, environ: Mapping[str, str]) -> bool:
-    user_homes = (environ.get("HOME") or "/", os.path.expanduser(f"~{_user_name()}"))
+    user_homes = (Path(environ.get("HOME") or "/"), Path(os.path.expanduser(f"~{_user_name()}")))
     return not (
         any(within(real(path), folder) for path in (*user_homes, *_SHARED_BY_ALL))
         or within_any(folder, (Path("/etc"), Path("/proc"), Path("/sys")))

@@ -9,6 +9,7 @@ import os
 import sys
 from collections.abc import Callable
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
 from exeat.admission import sandbox_spec, sandbox_variables
@@ -18,7 +19,7 @@ from exeat.config.model import DEFAULT_FILE
 from exeat.desk import inside
 from exeat.home import state_home
 from exeat.identity import Identity
-from exeat.runtimes.base import Command, Sandbox
+from exeat.runtimes.base import Command, Feature, Sandbox
 from exeat.runtimes.registry import DEFAULT_RUNTIME, find_runtime
 from exeat.runtimes.streams import fill_closed_streams
 from exeat.terminal import note, printable
@@ -62,6 +63,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=[],
         help="let a variable in (repeatable)",
     )
+    add("--image", metavar="NAME|FOLDER", help="the root file system, for a runtime that takes one")
     add("--runtime", metavar="NAME", default=DEFAULT_RUNTIME, help="default: %(default)s")
     add(
         "--engine",
@@ -84,10 +86,15 @@ def launch(args: argparse.Namespace, configuration: Callable[[argparse.Namespace
     if not argv:
         raise ExeatError("there is no command to run", "put it last: exeat run … -- bash")
     runtime, config, home = find_runtime(args.runtime), configuration(args), state_home()
+    if args.image and Feature.IMAGE not in runtime.supports:
+        raise ExeatError(
+            f"the runtime {runtime.name} takes no image", "name one that does with --runtime"
+        )
     require_trusted(config, home, named=args.config)
     identity = identity_from(args, config)
     variables = sandbox_variables(config, args.env, os.environ)
     spec = sandbox_spec(config, identity.name, args.mount, home, os.environ, args.key)
+    spec = replace(spec, image=args.image)
     if spec.workspace is None:
         note(
             f"{Path.cwd()} holds too much to share, so the command starts in its own home, "
@@ -113,7 +120,7 @@ async def _serve(
         listeners = await sandbox.listeners()
         for warning in sandbox.warnings:
             note(warning)
-        await session.attach(listeners)
+        await session.attach(listeners, sandbox.credential)
         root = session.family.root
         command = furnish(Command(asked.argv, asked.environment, files), root, config)
         code = await Siblings(session.family, files).run(root, sandbox, command)

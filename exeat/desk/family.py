@@ -67,6 +67,7 @@ class Family:
         self.config = config
         self.sidecar = sidecar
         self.broker = broker
+        self.offers_siblings = False
         self._clock = clock
         self._members = {root.caller: root}
         self._accounts: set[Payer] = set()

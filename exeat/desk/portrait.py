@@ -55,7 +55,7 @@ async def portrait(member: Member, family: Family) -> dict[str, Any]:
         "places_left": max(0, limits.delegates - len(list(family.root.descendants()))),
         "in_this_sandbox": _IN_THIS_SANDBOX,
     }
-    if caller.runtime != "none":
+    if family.offers_siblings:
         delegation["in_a_sibling_sandbox"] = _IN_A_SIBLING
     return {
         "version": 1,

@@ -23,7 +23,7 @@ from exeat.desk import door
 from exeat.desk.family import Family, Member
 from exeat.desk.furnishing import furnish
 from exeat.desk.orders import Order, malformed
-from exeat.runtimes.base import Command, Sandbox, readable
+from exeat.runtimes.base import Command, Sandbox, SandboxWithSiblings, readable
 from exeat.runtimes.streams import RELAYED
 from exeat.summary import summarise
 from exeat.terminal import note
@@ -60,6 +60,9 @@ class Siblings:
 
     async def run(self, owner: Member, sandbox: Sandbox, command: Command) -> int:
         """The first sandbox's command. Returns once every sibling has gone too."""
+        if not isinstance(sandbox, SandboxWithSiblings):
+            return await sandbox.run(command)
+        self._family.offers_siblings = True
         async with asyncio.TaskGroup() as tasks:
             answering = tasks.create_task(self._answer(owner, sandbox))
             try:
@@ -70,7 +73,7 @@ class Siblings:
                 answering.cancel()
         raise failure
 
-    async def _answer(self, owner: Member, sandbox: Sandbox) -> None:
+    async def _answer(self, owner: Member, sandbox: SandboxWithSiblings) -> None:
         """Until cancelled, which ends the siblings that were asked for at this door."""
         sandbox.door.setblocking(False)
         waiting = asyncio.Semaphore(MAX_WAITING)
@@ -87,7 +90,11 @@ class Siblings:
                     visits.create_task(self._visit(owner, sandbox, caller, waiting))
 
     async def _visit(
-        self, owner: Member, beside: Sandbox, caller: socket.socket, waiting: asyncio.Semaphore
+        self,
+        owner: Member,
+        beside: SandboxWithSiblings,
+        caller: socket.socket,
+        waiting: asyncio.Semaphore,
     ) -> None:
         with ExitStack() as stack, suppress(EOFError, TimeoutError):
             stack.enter_context(caller).setblocking(False)
@@ -112,7 +119,12 @@ class Siblings:
                 _tell(caller, "failed", reason=_FAILED, hint="")
 
     async def _start(
-        self, parent: Member, beside: Sandbox, asked: _Run, caller: socket.socket, pipes: list[int]
+        self,
+        parent: Member,
+        beside: SandboxWithSiblings,
+        asked: _Run,
+        caller: socket.socket,
+        pipes: list[int],
     ) -> None:
         family = self._family
         order = Order.from_options(asked.name, asked.grant, asked.options.items())
@@ -144,7 +156,7 @@ class Siblings:
     async def _live(
         self,
         child: Member,
-        sandbox: Sandbox,
+        sandbox: SandboxWithSiblings,
         command: Command,
         caller: socket.socket,
         streams: dict[int, int],
@@ -216,7 +228,7 @@ def _actor(owner: Member, environ: Mapping[str, str]) -> Member:
 
 
 async def _relay_signals(
-    caller: socket.socket, sandbox: Sandbox, early: list[dict[str, Any]]
+    caller: socket.socket, sandbox: SandboxWithSiblings, early: list[dict[str, Any]]
 ) -> Any:
     """Raises `EOFError` when the caller has gone."""
     while True:
