@@ -28,6 +28,7 @@ from exeat.toolkit.learn import MAX_DISTINCT, Learner, Lesson
 from exeat.toolkit.patching import patched, unified_diff, written_rules
 from exeat.toolkit.recorded import Recording, Scope
 from exeat.toolkit.writing import flow
+from exeat.trust import guarded_disk
 from policies.config import PolicyConfig
 from policies.errors import ExeatError
 from policies.grants import AllowRule
@@ -82,7 +83,9 @@ def run(args: argparse.Namespace) -> int:
     learner = Learner(
         config,
         written_rules(text),
-        Policy.load(config.policy.model_copy(update={"shadow": None}), home / "cache"),
+        Policy.load(
+            config.policy.model_copy(update={"shadow": None}), home / "cache", guarded_disk(home)
+        ),
         Policy.load(PolicyConfig(), home / "cache"),
         replacing=below if args.replace else (),
         addresses=args.addresses,

@@ -17,6 +17,7 @@ from exeat.home import state_home
 from exeat.terminal import counted, note
 from exeat.toolkit.recorded import Recording, Scope
 from exeat.toolkit.replay import Change, Report, replay, unrecorded
+from exeat.trust import guarded_disk
 from policies.policy import Policy
 from policies.units import parse_duration
 
@@ -52,7 +53,9 @@ def run(args: argparse.Namespace) -> int:
     config, home = load(args.config), state_home()
     for warning in config.warnings:
         note(f"warning: {warning}")
-    policy = Policy.load(config.policy.model_copy(update={"shadow": None}), home / "cache")
+    policy = Policy.load(
+        config.policy.model_copy(update={"shadow": None}), home / "cache", guarded_disk(home)
+    )
     scope = Scope(args.project or config.project, args.agent, args.since)
     recording = Recording(home, scope)
     report = asyncio.run(replay(recording, config, policy))
