@@ -9,6 +9,7 @@ from bench import routes
 from bench.chain import Setup
 from bench.curl import Load
 from bench.lab import USUAL, Lab
+from bench.replay import replay_memory
 from bench.results import Figure, Row
 from bench.routes import Route
 from bench.subject import Project
@@ -165,6 +166,7 @@ MEASURES: dict[str, Callable[[Lab], Rows]] = {
     "http2": http2,
     "slow-reader": slow_reader,
     "keep-alive": keep_alive,
+    "replay": replay_memory,
 }
 
 

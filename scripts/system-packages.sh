@@ -17,6 +17,10 @@ npm npm
 javac default-jdk-headless
 nginx nginx-light
 squid squid-openssl
+bwrap bubblewrap
+podman podman
+runc runc
+runsc runsc
 LIST
 
 [ -n "$missing" ] || exit 0
