@@ -48,7 +48,8 @@ def test_help_has_examples_that_parse(name):
 
 @pytest.mark.parametrize("name", COMMANDS)
 def test_the_manual_has_every_option(name):
-    section = MANUAL.split(f"\n## {name}\n")[1].split("\n## ")[0]
+    heading = name.replace("approvals list", "approvals")
+    section = MANUAL.split(f"\n## {heading}\n")[1].split("\n## ")[0]
     options = set(re.findall(r"^  (?:-\w, )?(--[\w-]+)", parser_for(name).format_help(), re.M))
     assert {option for option in options if option not in section} <= {"--help", "--config"}
 
