@@ -1,6 +1,7 @@
 """Delegation chains: signing one link, and verifying a whole chain. See `docs/chains.md`."""
 
 import hashlib
+import json
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import InitVar, dataclass, field, replace
@@ -9,7 +10,7 @@ from typing import Annotated, Any, Literal, Self
 
 import jwt
 import orjson
-from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 from pydantic import Field, StrictBool, StrictInt, ValidationError
 
 from broker import keys
@@ -60,6 +61,7 @@ class _Claims(Model):
     project: Annotated[str, Field(min_length=1, max_length=MAX_PROJECT)] | None = None
     prev: str | None = None
     task: StrictBool = False
+    vouches: Annotated[tuple[Name, ...], Field(max_length=MAX_DEPTH - 1)] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,6 +73,8 @@ class Link:
     holder: Ed25519PublicKey = field(repr=False, compare=False)
     token: str = field(repr=False)
     task: bool = False
+    vouches: tuple[str, ...] = ()
+    """On a first link: the names that its issuer gave to the links that follow."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -103,6 +107,17 @@ class Chain:
         names = self.path.split("/")
         return ["/".join(names[: depth + 1]) for depth in range(len(names))]
 
+    @property
+    def assigned(self) -> str:
+        """As much of `path` as the issuer vouched for. A holder may have chosen any of the rest."""
+        root, *below = self.links
+        names = [root.name]
+        for link, vouched in zip(below, root.vouches, strict=False):
+            if link.name != vouched or link.task:
+                break
+            names.append(link.name)
+        return "/".join(names)
+
     def ended(self, now: float) -> Self:
         """The same chain, expired by `now` and with no secrets, for when trust in it is lost."""
         at = min(int(now), self.expires_at)
@@ -111,7 +126,7 @@ class Chain:
 
 
 def sign_link(
-    signer: Ed25519PrivateKey,
+    signer: keys.Signer,
     *,
     name: str,
     grant: Grant,
@@ -122,6 +137,7 @@ def sign_link(
     project: str | None = None,
     previous: str | None = None,
     task: bool = False,
+    vouches: Sequence[str] = (),
 ) -> str:
     """A first link names `issuer` and `project`; any other follows the token `previous`."""
     claims = {
@@ -131,14 +147,18 @@ def sign_link(
         "prev": previous and link_id(previous),
         "sub": name,
         "task": task or None,
+        "vouches": list(vouches) or None,
         "grant": grant.to_claims(),
         "iat": issued_at,
         "exp": expires_at,
         "cnf": {"jwk": keys.to_jwk(holder)},
     }
     present = {claim: value for claim, value in claims.items() if value is not None}
-    headers = {"typ": LINK_TYPE, "kid": keys.key_id(signer.public_key())}
-    return jwt.encode(present, signer, algorithm="EdDSA", headers=headers)
+    header = {"alg": "EdDSA", "kid": keys.key_id(signer.public_key()), "typ": LINK_TYPE}
+    # RFC 7515 section 7.1. PyJWT signs only with a key that it holds, and Vault's never leaves.
+    parts = (json.dumps(part, separators=(",", ":")).encode() for part in (header, present))
+    signed = ".".join(map(keys.encode, parts))
+    return f"{signed}.{keys.encode(signer.sign(signed.encode()))}"
 
 
 def link_id(token: str) -> str:
@@ -187,7 +207,8 @@ def _issuer(token: str, claimed: str, issuers: Issuers) -> str:
 def _next_link(links: Sequence[Link], token: str) -> Link:
     number = len(links) + 1
     claims = _read(token, number, [links[-1].holder])
-    if claims.prev != links[-1].id or claims.iss is not None or claims.project is not None:
+    of_an_issuer = claims.iss or claims.project or claims.vouches
+    if claims.prev != links[-1].id or of_an_issuer:
         raise _invalid(f"link {number} does not follow link {number - 1}")
     return _link(token, claims)
 
@@ -253,7 +274,8 @@ def _payload(token: str, number: int, signers: Sequence[Ed25519PublicKey]) -> by
 
 def _link(token: str, claims: _Claims) -> Link:
     holder = Ed25519PublicKey.from_public_bytes(keys.decode(claims.cnf.jwk.x))
-    return Link(link_id(token), claims.sub, claims.grant, claims.exp, holder, token, claims.task)
+    name, task = claims.sub, claims.task
+    return Link(link_id(token), name, claims.grant, claims.exp, holder, token, task, claims.vouches)
 
 
 def _invalid(why: str, kind: type[Refusal] = Refusal) -> Refusal:

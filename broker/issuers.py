@@ -13,8 +13,8 @@ from pydantic.functional_validators import PlainValidator
 
 from broker import jwks
 from broker.chains import LOCAL_ISSUER, Chain, Issuers, UnknownIssuer, verify_chain
+from broker.issuer_key import issuer_public_keys
 from broker.keyfiles import MAX_KEYS, PREFIX, parse_public_keys, read_public_keys
-from broker.keys import local_key
 from policies.errors import Code, ExeatError, Refusal
 from policies.grants import AllowRule, Host, Network, SecretNames
 from policies.model import ONE_OR_MANY, ConfigPath, Model, Seconds
@@ -106,7 +106,7 @@ def verify_presented(
 def _verify(
     tokens: Sequence[str], issuers: Mapping[str, IssuerConfig], home: Path, now: float
 ) -> Chain:
-    local = {LOCAL_ISSUER: [local_key(home, "issuer").public_key()]}
+    local = {LOCAL_ISSUER: issuer_public_keys(home)}
     problems: dict[str, str] = {}
 
     def trusted(eager: bool) -> Issuers:

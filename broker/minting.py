@@ -12,7 +12,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey,
 from broker.chains import LOCAL_ISSUER as LOCAL_ISSUER
 from broker.chains import MAX_DEPTH, MAX_PROJECT, Chain, append_link, sign_link, verify_chain
 from broker.config import AgentConfig, delegations, lineage
-from broker.keys import local_key
+from broker.issuer_key import issuer_signer
 from policies.budgets import Budget
 from policies.errors import Code, ExeatError, Refusal
 from policies.grants import Grant
@@ -65,7 +65,7 @@ def mint_held(
         reason = f"the project {project[:80]!r} must be 1 to {MAX_PROJECT} characters of UTF-8"
         raise ExeatError(reason, "set project: in the configuration")
     (root, grant, ttl), *descendants = delegations(agents, name)
-    issuer, key = local_key(home, "issuer"), Ed25519PrivateKey.generate()
+    issuer, key = issuer_signer(home), Ed25519PrivateKey.generate()
     token = sign_link(
         issuer,
         name=root,
@@ -75,6 +75,7 @@ def mint_held(
         expires_at=now + ttl,
         issuer=LOCAL_ISSUER,
         project=project,
+        vouches=[child for child, _, _ in descendants],
     )
     held = Held(verify_chain([token], {LOCAL_ISSUER: [issuer.public_key()]}, now), key)
     for child, grant, ttl in descendants:
