@@ -14,6 +14,7 @@ from policies.patterns import check_pattern
 
 MAX_PATH = 16 * 1024
 MAX_READINGS = 48
+MAX_READ = 128 * 1024  # all of a path's readings together, since each takes time to judge
 
 _PLAIN = re.compile(r"(?:/[\w~!$&'()*+,=:@.-]*[\w~!$&'()*+,=:@-])*+/?", re.ASCII)
 _ESCAPE = re.compile(r"%([0-9A-Fa-f]{2})")
@@ -41,6 +42,8 @@ def readings(path: str) -> tuple[str, ...]:
                 found.append(other)
         if len(found) > MAX_READINGS:
             raise _ambiguous(f"can be read in more than {MAX_READINGS} ways")
+        if sum(map(len, found)) > MAX_READ:
+            raise _ambiguous("is too long to be read in so many ways")
     return tuple(found)
 
 
@@ -65,9 +68,10 @@ def path_pattern(text: str) -> str:
 def fold(path: str) -> str:
     """What a deny rule compares: no escapes, no case, no final slash."""
     if "%" in path or not path.isascii():
-        path = quote(
-            unicodedata.normalize("NFKC", unquote(path)).casefold(), safe=bytes(range(32, 127))
-        )
+        text = unicodedata.normalize("NFKC", unquote(path)).casefold()
+        # Whatever ignores case by way of capitals, as Java does, takes both Turkish i's for i.
+        text = text.replace("\u0131", "i").replace("i\u0307", "i")
+        path = quote(text, safe=bytes(range(32, 127)))
     return path.lower().rstrip("/") or "/"
 
 
@@ -108,6 +112,7 @@ _HABITS: tuple[Callable[[str], str], ...] = (
     _remove_dot_segments,
     _trim_like_windows,
     lambda path: re.sub(r"(?<![.])(?<!%20)(?:\.|%20)*%20$", "", path),  # it may trim the end alone
+    lambda path: re.sub("%0[9AD]", "", path),  # URL parsers drop these, and a route's $ skips one
     lambda path: re.sub("//+", "/", path),
     lambda path: path.replace("%2F", "/"),
     lambda path: path.replace("%5C", "\\"),

@@ -35,7 +35,8 @@ class Stream(asyncio.Protocol):
         self._on_open = on_open
         self._on_close = on_close
         self._waiter: asyncio.Future[None] | None = None
-        self._ended = self._shut = self.paused = self._blocked = False
+        self._ended = self._shut = self.paused = False
+        self.blocked = False  # the peer is not taking what is written
 
     # Before a protocol is attached.
 
@@ -91,7 +92,7 @@ class Stream(asyncio.Protocol):
         """From now on `protocol` hears everything, beginning with what it has missed."""
         self._protocol = protocol
         self.pause(False)
-        if self._blocked:
+        if self.blocked:
             protocol.pause_writing()
         ended, closed = self._ended, self.closed
         if self.unread:
@@ -227,12 +228,12 @@ class Stream(asyncio.Protocol):
             self._on_close(self)
 
     def pause_writing(self) -> None:
-        self._blocked = True
+        self.blocked = True
         if self._protocol:
             self._protocol.pause_writing()
 
     def resume_writing(self) -> None:
-        self._blocked = False
+        self.blocked = False
         if self._protocol:
             self._protocol.resume_writing()
 

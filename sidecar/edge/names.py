@@ -13,6 +13,7 @@ from sidecar.stream import Stream
 
 STAND_INS = IPv4Network("198.18.0.0/15")  # RFC 2544: set aside for benchmarks, and never routed
 MAX_NAMES = 65000  # past this, the name that was asked for longest ago gives up its address
+MAX_QUERY = 512  # bytes read: one question needs 271, and thousands of them would take seconds
 TTL = 60
 
 
@@ -41,7 +42,7 @@ class Names(asyncio.DatagramProtocol):
         from dns import exception, message, opcode, rcode, rdataclass, rdatatype, rrset
 
         try:
-            query = message.from_wire(packet, question_only=True)
+            query = message.from_wire(packet[:MAX_QUERY], question_only=True)
             reply = message.make_response(query, recursion_available=True)
         except (exception.DNSException, ValueError):
             return None

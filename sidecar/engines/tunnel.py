@@ -97,7 +97,10 @@ class _FarEnd(asyncio.Protocol):
 
     def abort(self) -> None:
         self._stop_splicing()
-        self._stream.close()
+        if self._client.closed:
+            self._stream.close()  # its last bytes may still be on their way out
+        else:
+            self._stream.abort()  # a clean end would pass a cut upload off as whole
 
     def data_received(self, data: bytes) -> None:
         self._exchange.reply(None, data, None)

@@ -6,7 +6,7 @@ from collections import deque
 import httptools
 
 from policies.errors import Code, Refusal
-from sidecar.engines.http1.wire import CHUNKED, chunk
+from sidecar.engines.http1.wire import CHUNKED, CLOSE, chunk
 from sidecar.entry import Entry
 from sidecar.gate.ends import Upstreams
 from sidecar.gate.exchange import Exchange
@@ -253,7 +253,7 @@ class ClientConnection(asyncio.Protocol):
             if request.end is None or head.closes or self._gate.draining:
                 request.keep_alive = False
             ours = CHUNKED if self._chunked else b""
-            ours += b"" if request.keep_alive else b"Connection: close\r\n"
+            ours += b"" if request.keep_alive else CLOSE
         elif head.status == 101:
             self._replying = True
         elif not modern:

@@ -5,7 +5,7 @@ import asyncio
 import httptools
 
 from policies.errors import Code, Refusal
-from sidecar.engines.http1.wire import CHUNKED, chunk
+from sidecar.engines.http1.wire import CHUNKED, CLOSE, USUALLY_BODILESS, chunk
 from sidecar.engines.pool import Pool
 from sidecar.gate.ends import Route
 from sidecar.gate.exchange import Exchange
@@ -15,7 +15,7 @@ from sidecar.stream import Stream
 
 
 class _Surplus(Exception):
-    """More came than the one reply."""
+    """More came than the one reply, or a body where there can be none."""
 
 
 class UpstreamConnection(asyncio.Protocol):
@@ -44,6 +44,8 @@ class UpstreamConnection(asyncio.Protocol):
         self._exchange = exchange
         self._to_head = request.method == b"HEAD"
         self._chunked = request.length is None
+        self._has_body = request.length != 0
+        self._closing = self._has_body and request.method in USUALLY_BODILESS
         self._sent = end is not None
         self._heard = self._complete = self._reusable = False
         self._final_fields: Headers | None = None
@@ -51,12 +53,13 @@ class UpstreamConnection(asyncio.Protocol):
         if self.stream.is_closing():
             return self._lose()
         return self.stream.write(
-            b"%b %b HTTP/1.1\r\n%b\r\n%b\r\n%b"
+            b"%b %b HTTP/1.1\r\n%b\r\n%b%b\r\n%b"
             % (
                 request.method,
                 request.target,
                 request.block,
                 CHUNKED if self._chunked else b"",
+                CLOSE if self._closing else b"",
                 chunk(data, end) if self._chunked else data,
             )
         )
@@ -86,7 +89,7 @@ class UpstreamConnection(asyncio.Protocol):
         try:
             self._parser.feed_data(data)
         except httptools.HttpParserUpgrade as upgrade:
-            self._parser = None
+            self._parser, self._reusable = None, False
             self._body.append(data[upgrade.args[0] :])
         except httptools.HttpParserError as error:
             if not self._complete:
@@ -142,12 +145,14 @@ class UpstreamConnection(asyncio.Protocol):
             return
         self._head, self._final_fields = head, head.headers
         self._reusable = self._parser.should_keep_alive()
+        if self._has_body and (self._closing or head.status >= 300):
+            self._reusable = False  # a server may turn a request down without reading its body
         if self._to_head:  # the parser can't be told, and would wait for a body
             self._complete = True
             self._parser = httptools.HttpResponseParser(self)
 
     def on_body(self, data: bytes) -> None:
-        if self._complete:
+        if self._complete or self._final_fields is None:
             raise _Surplus
         self._body.append(data)
 
@@ -166,7 +171,8 @@ class UpstreamConnection(asyncio.Protocol):
         exchange.reply(head, data, trailers)
         if self._requests == 1:
             self._pool.remember_session(self._route, self.stream)
-        if self._reusable and self._sent and not self.stream.is_closing():
+        # A transport says only once that it is full, so the next upload would not be held back.
+        if self._reusable and self._sent and not (self.stream.blocked or self.stream.is_closing()):
             return self._pool.put(self._route, self)
         return self.stream.close()
 

@@ -3,6 +3,11 @@
 from sidecar.gate.messages import End, header_block
 
 CHUNKED = b"Transfer-Encoding: chunked\r\n"
+CLOSE = b"Connection: close\r\n"
+
+# Many servers skip the body of these, and would take it for a request that was never judged, with
+# the next one's secret attached (RFC 9110 section 9.3.1). So such a body ends its connection.
+USUALLY_BODILESS = frozenset({b"GET", b"HEAD", b"OPTIONS", b"TRACE", b"DELETE"})
 
 
 def chunk(data: bytes, end: End) -> bytes:
