@@ -1,0 +1,146 @@
+"""The launcher's side of the qemu runtime: a namespace sandbox whose command is the monitor."""
+
+import json
+import math
+import os
+import select
+import signal
+import socket
+import sys
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from exeat.home import state_home
+from exeat.links import real
+from exeat.runtimes.base import Command, Feature, Isolation, Limits, SandboxSpec
+from exeat.runtimes.namespace.network import DNS_PORT, PROXY_PORT
+from exeat.runtimes.namespace.runtime import PATIENCE, NamespaceRuntime, NamespaceSandbox
+from exeat.runtimes.qemu import image, kvm
+from exeat.runtimes.qemu.machine import IMAGE, KVM_DESCRIPTOR, LIBRARY, PLAN, python_command
+from exeat.runtimes.steps import Kind, Step
+from exeat.runtimes.streams import RELAYED, TO_GROUP
+from exeat.runtimes.survey import is_socket
+from exeat.runtimes.view import View, plan_view
+from policies.errors import ExeatError
+
+DEFAULT_MEMORY = 2 << 30
+OVERHEAD = 192 << 20  # of a memory limit, what is left to QEMU and the monitor
+MIN_MEMORY = OVERHEAD + (192 << 20)
+MIN_PROCESSES = 32  # QEMU's own threads count against the limit on the host
+
+_MODULES = (
+    "exeat/runtimes/namespace/__init__.py",
+    *(f"exeat/runtimes/qemu/{name}.py" for name in ("cpio", "guest", "machine", "monitor", "wire")),
+)
+"""All that the monitor and the guest import beyond the standard library."""
+
+
+class QemuRuntime:
+    name = "qemu"
+    isolation = Isolation.VM
+    supports = frozenset({Feature.CAPTURE, Feature.HOST_TOOLS})
+
+    @staticmethod
+    def problems() -> list[ExeatError]:
+        """Boots nothing: under emulation that would take seconds."""
+        problems = NamespaceRuntime.problems()
+        checks: tuple[Callable[[], object], ...] = (
+            image.find_qemu,
+            lambda: image.find_kernel(os.environ),
+            lambda: image.find_busybox(os.environ),
+        )
+        for check in checks:
+            try:
+                check()
+            except ExeatError as error:
+                problems.append(error)
+        return problems
+
+    def create(self, spec: SandboxSpec) -> "QemuSandbox":
+        for mount in spec.mounts:
+            if is_socket(mount.source):
+                raise ExeatError(f"{mount.source} is a socket, which a virtual machine can't use")
+        spec = replace(spec, python=real(sys.executable))
+        parts = image.find_kernel(os.environ), image.find_busybox(os.environ)
+        try:
+            built = real(image.build(*parts, state_home() / "cache"))
+        except OSError as error:
+            raise ExeatError(f"can't build the virtual machine's image: {error}") from None
+        view = plan_view(spec, os.environ)
+        own = [
+            Step(Kind.SHOW, str(IMAGE), str(built)),
+            Step(Kind.LINK, kvm.DEVICE, f"/proc/self/fd/{KVM_DESCRIPTOR}"),
+        ]
+        return QemuSandbox(spec, replace(view, steps=[*own, *view.steps]))
+
+
+class QemuSandbox(NamespaceSandbox):
+    def __init__(self, spec: SandboxSpec, view: View | None = None) -> None:
+        self._machine = {"qemu": image.find_qemu(), **size(spec.limits)}
+        wants_kvm = kvm.is_worth_trying(os.environ)
+        super().__init__(spec, view)
+        self._kvm = None
+        try:
+            if wants_kvm:
+                self._kvm = kvm.open_device()
+                self._owned.callback(os.close, self._kvm)
+        except OSError as error:
+            self.warnings.append(
+                f"can't use {kvm.DEVICE} ({error.strerror}), so the VM is emulated"
+            )
+
+    def sibling(self, *, read_only: bool) -> "QemuSandbox":
+        raise ExeatError("a virtual machine can't start a sibling")
+
+    def proceed(self) -> None:
+        super().proceed()
+        self._hand_over_kvm()
+
+    def _send_command(self, command: Command, pipes: Mapping[int, int]) -> None:
+        home = self._view.home
+        live = [str(home / mount.target) for mount in self._spec.shared]
+        plan = {
+            "machine": {**self._machine, "live": [str(home), *live]},
+            "kvm": self._kvm is not None,
+            "to_process": RELAYED,
+            "to_group": (*TO_GROUP, signal.SIGCONT),
+            "command": {
+                "argv": list(command.argv),
+                "environment": dict(command.environment),
+                "processes": self._spec.limits.processes,
+                "ports": (PROXY_PORT, DNS_PORT),
+            },
+        }
+        files = {**command.files, PLAN: json.dumps(plan).encode()}
+        source = Path(__file__).parents[3]
+        files |= {LIBRARY / name: (source / name).read_bytes() for name in _MODULES}
+        variables = {k: v for k, v in os.environ.items() if k == "LD_LIBRARY_PATH"}
+        monitor = python_command(str(self._spec.python), "monitor")
+        super()._send_command(Command(monitor, variables, files), pipes)
+        if len(pipes) == 3:  # else the monitor starts on `proceed`
+            self._hand_over_kvm()
+
+    def _hand_over_kvm(self) -> None:
+        """The monitor is the first to call at the door, and does so at once."""
+        waits = [self.door, self._channel.connection]
+        if self._kvm is not None and self.door in select.select(waits, [], [], PATIENCE)[0]:
+            with suppress(OSError), self.door.accept()[0] as monitor:
+                socket.send_fds(monitor, [b"!"], [self._kvm])
+
+
+def size(limits: Limits) -> dict[str, int]:
+    """The machine that fits within the limits, which the launcher enforces on QEMU as a whole."""
+    if limits.memory is not None and limits.memory < MIN_MEMORY:
+        raise ExeatError(
+            f"a virtual machine needs {MIN_MEMORY >> 20}MiB of memory", "raise the profile's limit"
+        )
+    if limits.processes is not None and limits.processes < MIN_PROCESSES:
+        raise ExeatError(
+            f"a virtual machine needs {MIN_PROCESSES} processes", "raise the profile's limit"
+        )
+    return {
+        "cpus": min(math.ceil(limits.cpus or 1), os.cpu_count() or 1),
+        "memory": limits.memory - OVERHEAD if limits.memory else DEFAULT_MEMORY,
+    }
