@@ -60,6 +60,15 @@ def _spelling(value: object, parse_amount: Callable[[object], int], like: str) -
     return f"{pace.amount}/{pace.period}"
 
 
+def parse_quantity(value: object) -> float:
+    """`600` or `0.25`."""
+    text = str(value).strip()
+    if not re.fullmatch(r"[0-9]{0,12}\.?[0-9]{1,20}(e-[0-9]{1,2})?", text) or float(text) > 10**12:
+        raise ValueError(f"{value!r} is not a number; write it like 600 or 0.25, with no unit")
+    return float(text)
+
+
+Quantity = Annotated[float, BeforeValidator(parse_quantity)]
 Window = Annotated[Literal["hour", "day", "month", "total"], LOWER_CASE]
 Count = Annotated[int, BeforeValidator(parse_count)]
 Rate = Annotated[
