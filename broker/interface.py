@@ -20,6 +20,7 @@ class Context:
     policy_revision: str
     runtime: str
     isolation: str = "none"
+    profile: str = ""  # NAME@VERSION
 
 
 @dataclass(frozen=True, slots=True)
