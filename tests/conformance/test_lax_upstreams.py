@@ -4,7 +4,7 @@ from http.server import BaseHTTPRequestHandler
 
 import pytest
 
-from tests.conformance.harness.doors import doors
+from tests.conformance.harness.doors import doors, each_engine
 from tests.conformance.harness.world import TOKEN
 from tests.support.programs import wait_until
 from tests.support.upstream import reply
@@ -33,7 +33,7 @@ def serve_like_python(upstream):
     return served
 
 
-@one_door
+@each_engine
 @pytest.mark.parametrize("method", ["GET", "HEAD", "OPTIONS"])
 def test_a_body_that_the_upstream_ignores_is_not_its_next_request(gate, world, api, method):
     served = serve_like_python(api)
@@ -45,7 +45,7 @@ def test_a_body_that_the_upstream_ignores_is_not_its_next_request(gate, world, a
     assert served == [("/one", None), ("/two", f"Bearer {TOKEN}")]
 
 
-@one_door
+@each_engine
 def test_a_body_that_was_turned_down_unread_gets_no_other_requests_secret(gate, world, api):
     served = serve_like_python(api)
     client = gate.open(world.api)

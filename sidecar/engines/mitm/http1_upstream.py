@@ -6,7 +6,7 @@ from mitmproxy.proxy.layers.http import _events as http
 from mitmproxy.proxy.layers.http._base import HttpEvent
 
 from policies.errors import Code, Refusal
-from sidecar.engines.http1.wire import chunk
+from sidecar.engines.http1.wire import USUALLY_BODILESS, chunk
 from sidecar.engines.mitm.checks import TooLarge, Unfit
 from sidecar.engines.mitm.http1 import CHUNKED, STREAM, ClientLayer, checked, persistent
 from sidecar.engines.mitm.layers import guarded, new_request
@@ -54,6 +54,10 @@ class Http1Upstream(asyncio.Protocol):
             raise closed_early()
         self._chunked = request.length is None
         fields = [*request.headers, CHUNKED] if self._chunked else request.headers
+        self._has_body = request.length != 0
+        self._closing = self._has_body and request.method in USUALLY_BODILESS
+        if self._closing:
+            fields = [*fields, (b"Connection", b"close")]
         head = new_request(b"HTTP/1.1", request.method, b"", b"", request.target, fields)
         self._layer.restart()
         self._write([http.RequestHeaders(STREAM, head, False)], data, end)
@@ -134,6 +138,8 @@ class Http1Upstream(asyncio.Protocol):
             response = self._layer.response
             assert response
             reusable = self._sent and persistent(response) and not self._layer.buf
+            if self._has_body and (self._closing or response.status_code >= 300):
+                reusable = False  # a server may turn a request down without reading its body
             self._finish(final, data, end, reusable)
         elif self._exchange and (final or data):
             self._exchange.reply(final, data, None)
@@ -146,7 +152,7 @@ class Http1Upstream(asyncio.Protocol):
             exchange.reply(head, data, end)
         if self._requests == 1:
             self._pool.remember_session(self._route, self.stream)
-        if reusable and not self.stream.is_closing():
+        if reusable and not (self.stream.blocked or self.stream.is_closing()):
             self._pool.put(self._route, self)
         else:
             self.stream.close()
