@@ -61,6 +61,7 @@ class _Claims(Model):
     project: Annotated[str, Field(min_length=1, max_length=MAX_PROJECT)] | None = None
     prev: str | None = None
     task: StrictBool = False
+    trust: Literal["unverified"] | None = None  # no link can claim to be verified
     vouches: Annotated[tuple[Name, ...], Field(max_length=MAX_DEPTH - 1)] = ()
 
 
@@ -75,6 +76,7 @@ class Link:
     task: bool = False
     vouches: tuple[str, ...] = ()
     """On a first link: the names that its issuer gave to the links that follow."""
+    unverified: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -118,6 +120,9 @@ class Chain:
             names.append(link.name)
         return "/".join(names)
 
+    def unverified(self) -> Self:
+        return replace(self, proof=_VERIFIED, trust="unverified")
+
     def ended(self, now: float) -> Self:
         """The same chain, expired by `now` and with no secrets, for when trust in it is lost."""
         at = min(int(now), self.expires_at)
@@ -138,6 +143,7 @@ def sign_link(
     previous: str | None = None,
     task: bool = False,
     vouches: Sequence[str] = (),
+    unverified: bool = False,
 ) -> str:
     """A first link names `issuer` and `project`; any other follows the token `previous`."""
     claims = {
@@ -147,6 +153,7 @@ def sign_link(
         "prev": previous and link_id(previous),
         "sub": name,
         "task": task or None,
+        "trust": "unverified" if unverified else None,
         "vouches": list(vouches) or None,
         "grant": grant.to_claims(),
         "iat": issued_at,
@@ -182,7 +189,9 @@ def verify_chain(tokens: Sequence[str], issuers: Issuers, now: float) -> Chain:
 def append_link(chain: Chain, token: str, now: float) -> Chain:
     """As `verify_chain` of the two together, without checking `chain`'s signatures again."""
     _check_size([*chain.tokens, token])
-    return _chain([*chain.links, _next_link(chain.links, token)], chain.issuer, chain.project, now)
+    links = [*chain.links, _next_link(chain.links, token)]
+    longer = _chain(links, chain.issuer, chain.project, now)
+    return longer if chain.trust == "verified" else longer.unverified()
 
 
 def _check_size(tokens: Sequence[str]) -> None:
@@ -228,7 +237,7 @@ def _chain(links: Sequence[Link], issuer: str, project: str, now: float) -> Chai
         name=links[-1].name,
         path="/".join(link.name for link in links),
         task=next((link.name for link in links if link.task), None),
-        trust="verified",
+        trust="unverified" if any(link.unverified for link in links) else "verified",
         expires_at=first_to_end.expires_at,
         secrets=frozenset.intersection(*(frozenset(link.grant.secrets) for link in links)),
     )
@@ -274,8 +283,8 @@ def _payload(token: str, number: int, signers: Sequence[Ed25519PublicKey]) -> by
 
 def _link(token: str, claims: _Claims) -> Link:
     holder = Ed25519PublicKey.from_public_bytes(keys.decode(claims.cnf.jwk.x))
-    name, task = claims.sub, claims.task
-    return Link(link_id(token), name, claims.grant, claims.exp, holder, token, task, claims.vouches)
+    marks = claims.task, claims.vouches, claims.trust is not None
+    return Link(link_id(token), claims.sub, claims.grant, claims.exp, holder, token, *marks)
 
 
 def _invalid(why: str, kind: type[Refusal] = Refusal) -> Refusal:

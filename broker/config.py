@@ -10,7 +10,7 @@ from pydantic import Field, TypeAdapter, field_validator
 from policies.budgets import Budget, Window
 from policies.errors import ExeatError
 from policies.grants import AllowRule, AllowRules, DenyRules, Grant, SecretNames
-from policies.model import ONE_OR_MANY, Model, Name, Seconds
+from policies.model import LOWER_CASE, ONE_OR_MANY, Model, Name, Seconds
 from policies.narrowing import excess
 from policies.units import format_duration
 
@@ -19,6 +19,7 @@ MAX_GENERATIONS = 15  # one less than a chain may hold, which leaves room for a 
 MAX_CAPABILITIES = 100
 
 Names = Annotated[tuple[Name, ...], Field(max_length=MAX_CAPABILITIES), ONE_OR_MANY]
+Trust = Annotated[Literal["verified", "unverified"], LOWER_CASE]
 
 
 class AgentError(ExeatError):
@@ -66,6 +67,8 @@ class AgentConfig(GrantConfig):
     parent: Name | None = None
     task_budget: TaskBudget | None = None
     ttl: Seconds | None = None
+    trust: Trust = "verified"
+    profile: Name | None = None
 
 
 @cache

@@ -14,6 +14,7 @@ from pydantic.functional_validators import PlainValidator
 from broker import jwks
 from broker.chains import LOCAL_ISSUER, Chain, Issuers, UnknownIssuer, verify_chain
 from broker.issuer_key import issuer_public_keys
+from broker.config import Trust
 from broker.keyfiles import MAX_KEYS, PREFIX, parse_public_keys, read_public_keys
 from policies.errors import Code, ExeatError, Refusal
 from policies.grants import AllowRule, Host, Network, SecretNames
@@ -70,6 +71,7 @@ class IssuerConfig(Model):
     addresses: Annotated[tuple[Network, ...], ONE_OR_MANY] = ()
     hosts: Annotated[tuple[Host, ...], ONE_OR_MANY] | None = None
     max_ttl: Seconds | None = None
+    trust: Trust = "unverified"
 
     @model_validator(mode="before")
     @classmethod

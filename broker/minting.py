@@ -76,10 +76,11 @@ def mint_held(
         issuer=LOCAL_ISSUER,
         project=project,
         vouches=[child for child, _, _ in descendants],
+        unverified=agents[root].trust != "verified",
     )
     held = Held(verify_chain([token], {LOCAL_ISSUER: [issuer.public_key()]}, now), key)
     for child, grant, ttl in descendants:
-        held = extend(held, child, grant, ttl, now)
+        held = extend(held, child, grant, ttl, now, unverified=agents[child].trust != "verified")
     if task is None:
         return held
     cap = agents[name].task_budget
@@ -88,11 +89,18 @@ def mint_held(
 
 @overload
 def extend(
-    held: Held, name: str, grant: Grant, ttl: int | None, now: float, holder: None = None
+    held: Held, name: str, grant: Grant, ttl: int | None, now: float, *, unverified: bool = False
 ) -> Held: ...
 @overload
 def extend(
-    held: Held, name: str, grant: Grant, ttl: int | None, now: float, holder: Ed25519PublicKey
+    held: Held,
+    name: str,
+    grant: Grant,
+    ttl: int | None,
+    now: float,
+    holder: Ed25519PublicKey,
+    *,
+    unverified: bool = False,
 ) -> Chain: ...
 def extend(
     held: Held,
@@ -101,6 +109,8 @@ def extend(
     ttl: int | None,
     now: float,
     holder: Ed25519PublicKey | None = None,
+    *,
+    unverified: bool = False,
 ) -> Held | Chain:
     """Sign a child's link, for `holder` or for a fresh key. With no `ttl` it ends with its parent.
 
@@ -108,9 +118,10 @@ def extend(
     """
     expires_at = held.chain.expires_at if ttl is None else int(now) + ttl
     if holder is not None:
-        return _sign(held, name, grant, holder, now, expires_at)
+        return _sign(held, name, grant, holder, now, expires_at, unverified=unverified)
     key = Ed25519PrivateKey.generate()
-    return Held(_sign(held, name, grant, key.public_key(), now, expires_at), key)
+    chain = _sign(held, name, grant, key.public_key(), now, expires_at, unverified=unverified)
+    return Held(chain, key)
 
 
 def add_task(
@@ -168,6 +179,7 @@ def _sign(
     expires_at: int,
     *,
     task: bool = False,
+    unverified: bool = False,
 ) -> Chain:
     if len(held.chain.links) >= MAX_DEPTH:
         reason = f"{held.chain.name} is {MAX_DEPTH} links deep, which is all that a chain may hold"
@@ -181,6 +193,7 @@ def _sign(
         expires_at=expires_at,
         previous=held.chain.links[-1].token,
         task=task,
+        unverified=unverified,
     )
     return append_link(held.chain, token, now)
 

@@ -13,6 +13,7 @@ from broker.minting import Held, add_task, mint_held
 from exeat.config import Config
 from exeat.home import state_home
 from exeat.terminal import note
+from exeat.tiers import is_confirmed
 from policies.errors import Code, ExeatError, Refusal
 
 
@@ -64,7 +65,8 @@ def admit(links: list[str], config: Config, home: Path, now: float) -> Chain:
     if undefined := sorted(chain.secrets - config.secrets.keys()):
         reason = f"the chain has the secret {undefined[0]}, which the configuration does not define"
         raise Refusal(Code.CHAIN_INVALID, reason, "define it, or ask for a chain without it")
-    return chain
+    confirmed = is_confirmed(chain, config.agents, config.issuers, config.confirmed_keys)
+    return chain if confirmed else chain.unverified()
 
 
 class _Configured(Identity):
@@ -106,9 +108,11 @@ class _Presented(Identity):
             self._held = self._prove(config, home, now)
             return self._held
         try:
-            issuer = admit(self._links, config, home, now).issuer
-            if issuer != self._held.chain.issuer:
-                raise ExeatError(f"its issuer is now called {issuer}", "start it again")
+            chain = admit(self._links, config, home, now)
+            if chain.issuer != self._held.chain.issuer:
+                raise ExeatError(f"its issuer is now called {chain.issuer}", "start it again")
+            if chain.trust != "verified" and self._held.chain.trust == "verified":
+                raise ExeatError("it is no longer verified", "start it again")
         except Exception as error:  # whatever went wrong, the chain is no longer known to be good
             if self._ended is None:
                 note(f"{self._held.chain.path} is cut off: {error}")

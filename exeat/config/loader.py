@@ -61,6 +61,10 @@ def load(path: str | os.PathLike[str] | None = None) -> Config:
         policy=file.policy,
         upstream=file.upstream,
         limits=file.limits,
+        profiles=file.profiles,
+        isolation=file.isolation,
+        confirmed_keys=file.confirmed_keys,
+        prices=file.prices,
         warnings=tuple(describe(path, warning) for warning in warnings),
     )
 
@@ -131,7 +135,7 @@ def _cross_check(root: Node) -> Iterator[Problem]:
             text = f"there is no agent {parent!r}; {hint}"
             yield problem_at(root, ("agents", name, "parent"), text)
         # A template that left one of these blank would otherwise lift a limit without a word.
-        for key in ("parent", "budget", "task_budget", "ttl"):
+        for key in ("parent", "budget", "task_budget", "ttl", "profile"):
             if key in agent and agent[key] is None:
                 yield problem_at(root, ("agents", name, key), EMPTY)
         held = agent.get("secrets")
@@ -148,6 +152,7 @@ def _cross_check(root: Node) -> Iterator[Problem]:
                 yield problem_at(root, location, text)
 
     yield from _unknown_capabilities(root)
+    yield from _unknown_profiles(root)
     yield from _other_uses_of_secrets(root)
 
 
@@ -174,6 +179,14 @@ def _unknown_capabilities(root: Node) -> Iterator[Problem]:
         if wanted not in names(own):
             hint = suggest(wanted, names(own), "capabilities")
             yield problem_at(root, location, f"there is no capability {wanted!r}; {hint}")
+
+
+def _unknown_profiles(root: Node) -> Iterator[Problem]:
+    profiles = _mapping(root.value, "profiles")
+    for location, wanted in _named_in(root, "profile", "agents"):
+        if wanted not in profiles:
+            hint = suggest(wanted, profiles, "profiles")
+            yield problem_at(root, location, f"there is no profile {wanted!r}; {hint}")
 
 
 def _named_in(root: Node, key: str, *sections: str) -> Iterator[tuple[document.Location, str]]:

@@ -17,6 +17,7 @@ from broker.issuers import NOT_LOCAL, IssuerConfig
 from exeat.capabilities import catalogue
 from exeat.capabilities.catalogue import Capability, Catalogue
 from exeat.capabilities.registries import RegistriesConfig
+from exeat.profiles import ConfirmedKeys, Floors, Prices, Profile
 from exeat.spelling import suggest
 from policies.config import PolicyConfig
 from policies.errors import ExeatError
@@ -45,6 +46,10 @@ class ConfigFile(Model):
     policy: PolicyConfig = Field(default_factory=PolicyConfig)
     upstream: UpstreamConfig = Field(default_factory=UpstreamConfig)
     limits: Limits = Field(default_factory=Limits)
+    profiles: dict[Name, Profile] = Field(default_factory=dict)
+    isolation: Floors = Field(default_factory=Floors)
+    confirmed_keys: ConfirmedKeys = ()
+    prices: Prices | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -72,6 +77,10 @@ class Config:
     policy: PolicyConfig = field(default_factory=PolicyConfig)
     upstream: UpstreamConfig = field(default_factory=UpstreamConfig)
     limits: Limits = field(default_factory=Limits)
+    profiles: dict[str, Profile] = field(default_factory=dict)
+    isolation: Floors = field(default_factory=Floors)
+    confirmed_keys: tuple[str, ...] = ()
+    prices: Prices | None = None
     warnings: tuple[str, ...] = ()
 
     @classmethod
