@@ -20,7 +20,7 @@ type Record = dict[str, Any]
 _STATUS = {code.value: code.status for code in Code}
 _FROM_CONTEXT = (
     *("agent", "task", "project", "issuer", "chain", "trust"),
-    *("sandbox", "launched_by", "policy_revision", "runtime", "isolation"),
+    *("sandbox", "launched_by", "policy_revision", "runtime", "isolation", "profile"),
 )
 
 
@@ -57,6 +57,7 @@ class AuditRow:
     approval_id: str | None = None
     runtime: str
     isolation: str
+    profile: str
     trust: str
     issuer: str
     chain: str

@@ -162,6 +162,7 @@ class JournalRecorder:
                 "policy_revision": context.policy_revision,
                 "runtime": context.runtime,
                 "isolation": context.isolation,
+                "profile": context.profile,
                 "chain": chain.id,
                 "links": chain.tokens,
             }

@@ -52,6 +52,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     option("--secret", metavar="NAME", help="none unless named", **repeatable)
     option("--budget", metavar="SIZE", help="bytes for each day, or a whole budget in { }")
     option("--ttl", metavar="DURATION", help="default: as long as the parent has left")
+    option("--unverified", action="store_true", help="don't vouch for the holder's key")
     option("--out", type=Path, metavar="FILE", help="default: standard output")
 
 
@@ -70,7 +71,7 @@ def run(args: argparse.Namespace) -> int:
     if grant.allow[: len(parent.allow)] == parent.allow:  # inherited, so bounded as they were
         claimed = grant.model_copy(update={"allow": grant.allow[len(parent.allow) :]})
     check_delegation(held.chain, config.agents, args.name, claimed, ttl, now)
-    chain = extend(held, args.name, grant, ttl, now, holder)
+    chain = extend(held, args.name, grant, ttl, now, holder, unverified=args.unverified)
     if refusal := Revocations(home).refusal(chain, list(map(config.agent_path, config.agents))):
         raise refusal
 

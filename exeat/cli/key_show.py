@@ -10,6 +10,7 @@ from pathlib import Path
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 
 from broker import keyfiles
+from broker.issuer_key import issuer_public_keys
 from broker.keys import local_key
 from exeat.home import state_home
 
@@ -29,8 +30,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     found = [key for path in args.files for key in _public_in(path)]
-    if args.issuer or not args.files:
-        found.insert(0, local_key(state_home(), "issuer" if args.issuer else "holder").public_key())
+    if args.issuer:
+        found[:0] = issuer_public_keys(state_home())
+    elif not args.files:
+        found.append(local_key(state_home(), "holder").public_key())
     if args.format == "jwks":
         print(json.dumps(keyfiles.to_jwks(found), indent=2))
         return 0
