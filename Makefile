@@ -41,6 +41,7 @@ wasm: .tools/dev-installed .tools/programs-installed
 	$(PYTHON) scripts/setup.py programs
 	touch $@
 
-.tools/system-installed: scripts/system-packages.sh
+.tools/system-installed: scripts/system-packages.sh scripts/vm-kernel.sh
 	sh scripts/system-packages.sh
+	sh scripts/vm-kernel.sh
 	mkdir -p .tools && touch $@

@@ -21,6 +21,7 @@ bwrap bubblewrap
 podman podman
 runc runc
 runsc runsc
+qemu-system-x86_64 qemu-system-x86
 LIST
 
 [ -n "$missing" ] || exit 0
