@@ -7,7 +7,7 @@
                      └─ init (guest.py)
                           └─ the command
 
-So a guest that breaks out of QEMU is still in a sandbox, and the launcher reads nothing that a
-guest wrote. Only `runtime.py` and `image.py` may import beyond the standard library and this
-package.
+So a guest that breaks out of QEMU is still in a sandbox, and can say no more to the launcher than
+any sandbox can. Only `runtime.py`, `image.py` and `kvm.py` may import beyond the standard library
+and this package.
 """

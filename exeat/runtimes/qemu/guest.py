@@ -17,7 +17,7 @@ import threading
 import time
 from contextlib import suppress
 
-from exeat.runtimes.qemu import wire
+from exeat.runtimes.qemu import visits, wire
 
 TYPE_CHECKING = False  # importing `typing` is slow under emulation
 if TYPE_CHECKING:
@@ -34,11 +34,13 @@ def main() -> None:
             pass
         return
     os.setsid()
-    control = wire.dial(wire.CONTROL)
+    control = _dial(wire.CONTROL)
     command, now = _next_order(control)
     time.clock_settime(time.CLOCK_REALTIME, now)  # the emulated clock chip has only seconds
     _route_to_sidecar(command["ports"])
+    door = visits.open_guests_door()
     child, outputs, terminal = _start(command)
+    visits.serve(door, visits.in_guest)
     code = _supervise(control, child, terminal)
     with suppress(ProcessLookupError):
         os.kill(-1, signal.SIGKILL)
@@ -49,9 +51,15 @@ def main() -> None:
     time.sleep(3600)  # the monitor ends the machine, once it has heard everything
 
 
+def _dial(channel: int) -> socket.socket:
+    connection = wire.dial(wire.PORT)
+    connection.sendall(bytes([channel]))
+    return connection
+
+
 def _next_order(control: socket.socket) -> "Any":
     size = int.from_bytes(wire.read_exactly(control, 4))
-    return marshal.loads(wire.read_exactly(control, size))  # noqa: S302 (from the host)
+    return marshal.loads(wire.read_exactly(control, size))
 
 
 def _route_to_sidecar(ports: list[int]) -> None:
@@ -104,7 +112,7 @@ def _start(command: "dict[str, Any]") -> tuple[int, list[threading.Thread], int 
         os.close(descriptor)
     outputs = []
     for channel, descriptor in ours.items():
-        with wire.dial(channel) as connection:
+        with _dial(channel) as connection:
             if channel != wire.INPUT:
                 outputs.append(wire.carry_out(_own(channel, descriptor), connection.dup()))
             if channel in (wire.INPUT, wire.TERMINAL):

@@ -20,7 +20,7 @@ KERNEL_VARIABLE, BUSYBOX_VARIABLE = "EXEAT_VM_KERNEL", "EXEAT_VM_BUSYBOX"
 QEMU = "qemu-system-x86_64"
 
 _VERSION = 1  # of what is built, and part of its name
-_DRIVERS = ("virtio_pci", "virtio_net", "9pnet_virtio", "9p")
+DRIVERS = ("virtio_pci", "virtio_net", "9pnet_virtio", "9p")
 _GET_A_KERNEL = (
     "install linux-image-amd64 (Debian; the cloud kernel has no 9p), or set "
     f"{KERNEL_VARIABLE} to the boot/vmlinuz-VERSION of an unpacked kernel package"
@@ -124,7 +124,7 @@ def _modules(kernel: Path) -> list[Path]:
             add(_name(other))
         ordered.append(available[name])
 
-    for driver in _DRIVERS:
+    for driver in DRIVERS:
         add(driver)
     return ordered
 

@@ -20,7 +20,7 @@ from contextlib import closing
 from typing import Any
 
 from exeat.runtimes.namespace import DOOR
-from exeat.runtimes.qemu import wire
+from exeat.runtimes.qemu import visits, wire
 from exeat.runtimes.qemu.machine import KVM_DESCRIPTOR, PLAN, Machine, MachineError
 
 BOOT_PATIENCE, KVM_PATIENCE = 300, 20  # seconds
@@ -42,7 +42,7 @@ class Qemu:
             start_new_session=True,  # out of the way of the command's signals
         )
         self._console: deque[bytes] = deque(maxlen=100)
-        self._listening = wire.start(threading.Thread(target=self._listen, daemon=True))
+        self._listening = wire.start(self._listen)
 
     def accept(self, listener: socket.socket, seconds: float) -> tuple[int, socket.socket]:
         """The guest's next connection, and its channel."""
@@ -52,8 +52,7 @@ class Qemu:
                 raise EOFError
             if time.monotonic() > deadline:
                 raise MachineError(f"the virtual machine did not start in {seconds} s")
-        connection = listener.accept()[0]
-        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        connection = wire.accept(listener)
         return wire.read_exactly(connection, 1)[0], connection
 
     def close(self) -> None:
@@ -93,6 +92,7 @@ def _run(plan: dict[str, Any]) -> int:
     terminal = next((number for number in (0, 1, 2) if os.isatty(number)), None)
     command = plan["command"] | _surroundings(plan["command"]["environment"], terminal)
     listener = socket.create_server(("127.0.0.1", wire.PORT))
+    visits.serve(socket.create_server(("127.0.0.1", visits.PORT)), visits.in_monitor)
     if terminal is not None:
         _pass_keys(terminal, signals=True)
     try:

@@ -22,7 +22,7 @@ from exeat.runtimes.qemu.machine import IMAGE, KVM_DESCRIPTOR, LIBRARY, PLAN, py
 from exeat.runtimes.steps import Kind, Step
 from exeat.runtimes.streams import RELAYED, TO_GROUP
 from exeat.runtimes.survey import is_socket
-from exeat.runtimes.view import View, plan_view
+from exeat.runtimes.view import View, plan_view, sibling_view
 from policies.errors import ExeatError
 
 DEFAULT_MEMORY = 2 << 30
@@ -31,8 +31,8 @@ MIN_MEMORY = OVERHEAD + (192 << 20)
 MIN_PROCESSES = 32  # QEMU's own threads count against the limit on the host
 
 _MODULES = (
-    "exeat/runtimes/namespace/__init__.py",
-    *(f"exeat/runtimes/qemu/{name}.py" for name in ("cpio", "guest", "machine", "monitor", "wire")),
+    *("namespace/__init__.py", "qemu/cpio.py", "qemu/guest.py", "qemu/machine.py"),
+    *("qemu/monitor.py", "qemu/visits.py", "qemu/wire.py"),
 )
 """All that the monitor and the guest import beyond the standard library."""
 
@@ -40,7 +40,7 @@ _MODULES = (
 class QemuRuntime:
     name = "qemu"
     isolation = Isolation.VM
-    supports = frozenset({Feature.CAPTURE, Feature.HOST_TOOLS})
+    supports = frozenset({Feature.CAPTURE, Feature.HOST_TOOLS, Feature.SIBLINGS})
 
     @staticmethod
     def problems() -> list[ExeatError]:
@@ -92,7 +92,13 @@ class QemuSandbox(NamespaceSandbox):
             )
 
     def sibling(self, *, read_only: bool) -> "QemuSandbox":
-        raise ExeatError("a virtual machine can't start a sibling")
+        """A machine too: a child is trusted no further than its parent."""
+        if self._hung_up:
+            raise ExeatError("the parent's sandbox has ended")
+        view = sibling_view(self._view, self._listings, read_only=read_only)
+        sibling = QemuSandbox(self._spec, view)
+        self._siblings = [*(each for each in self._siblings if not each._hung_up), sibling]
+        return sibling
 
     def proceed(self) -> None:
         super().proceed()
@@ -114,8 +120,8 @@ class QemuSandbox(NamespaceSandbox):
             },
         }
         files = {**command.files, PLAN: json.dumps(plan).encode()}
-        source = Path(__file__).parents[3]
-        files |= {LIBRARY / name: (source / name).read_bytes() for name in _MODULES}
+        source, copy = Path(__file__).parents[1], LIBRARY / "exeat/runtimes"
+        files |= {copy / name: (source / name).read_bytes() for name in _MODULES}
         variables = {k: v for k, v in os.environ.items() if k == "LD_LIBRARY_PATH"}
         monitor = python_command(str(self._spec.python), "monitor")
         super()._send_command(Command(monitor, variables, files), pipes)

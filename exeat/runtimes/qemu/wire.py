@@ -11,6 +11,7 @@ import marshal
 import os
 import socket
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 
 NETWORK, GATEWAY, ADDRESS = "169.254.200.0/24", "169.254.200.2", "169.254.200.15"
@@ -25,11 +26,16 @@ STOPPED, EXITED = range(2)
 _CHUNK = 65536
 
 
-def dial(channel: int) -> socket.socket:
+def dial(port: int) -> socket.socket:
     connection = socket.socket()
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    connection.connect((GATEWAY, PORT))
-    connection.sendall(bytes([channel]))
+    connection.connect((GATEWAY, port))
+    return connection
+
+
+def accept(listener: socket.socket) -> socket.socket:
+    connection = listener.accept()[0]
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return connection
 
 
@@ -49,7 +55,7 @@ def read_exactly(connection: socket.socket, size: int) -> bytes:
 
 
 def carry_out(source: int, connection: socket.socket) -> threading.Thread:
-    """Takes over `source`. Closing it tells its writer that the far reader has gone."""
+    """Takes over both. Closing `source` tells its writer that the far reader has gone."""
 
     def carry() -> None:
         with suppress(OSError):
@@ -58,8 +64,9 @@ def carry_out(source: int, connection: socket.socket) -> threading.Thread:
         with suppress(OSError):
             connection.shutdown(socket.SHUT_WR)
         os.close(source)
+        connection.close()
 
-    return start(threading.Thread(target=carry, daemon=True))
+    return start(carry)
 
 
 def carry_in(connection: socket.socket, sink: int) -> threading.Thread:
@@ -73,9 +80,10 @@ def carry_in(connection: socket.socket, sink: int) -> threading.Thread:
         os.close(sink)
         connection.close()
 
-    return start(threading.Thread(target=carry, daemon=True))
+    return start(carry)
 
 
-def start(thread: threading.Thread) -> threading.Thread:
+def start(function: Callable[..., None], *args: object) -> threading.Thread:
+    thread = threading.Thread(target=function, args=args, daemon=True)
     thread.start()
     return thread
