@@ -14,6 +14,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import NamedTuple
 
+from exeat import process
 from exeat.spelling import suggest
 from exeat.terminal import report
 from policies.errors import ExeatError
@@ -83,6 +84,8 @@ examples:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if argv is None:
+        process.prepare()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # the locale may not be UTF-8
     try:

@@ -1,5 +1,6 @@
 """One sandbox's input can't take the time or the memory that others need."""
 
+import ssl
 import struct
 from unittest.mock import Mock
 
@@ -11,6 +12,7 @@ from sidecar.edge.names import Names
 from sidecar.engines.http1.upstream import UpstreamConnection
 from sidecar.gate.messages import Outgoing
 from sidecar.stream import Stream
+from tests.conformance.harness.doors import doors
 from tests.support.upstream import reply
 
 
@@ -39,3 +41,18 @@ def test_a_connection_whose_upload_is_stuck_serves_no_other(full):
     stream.data_received(reply())
 
     assert pool.put.called is not full
+
+
+@doors(["auto"], ["connect"])
+def test_a_server_name_that_is_not_ascii_is_recorded_and_not_logged(gate, world):
+    hello = ssl.MemoryBIO()
+    tls = ssl.create_default_context().wrap_bio(ssl.MemoryBIO(), hello, server_hostname="odd.test")
+    with pytest.raises(ssl.SSLWantReadError):
+        tls.do_handshake()
+    wire = gate.dial(world.api.host, world.api.port)
+
+    wire.send(hello.read().replace(b"odd.test", b"\xffdd.test"))
+    wire.read_to_end()
+
+    assert gate.row(host=world.api.host).code == "client_tls_failed"
+    assert "UnicodeDecodeError" not in gate.exeat.log

@@ -75,8 +75,10 @@ def test_the_command_has_no_privileges_and_no_stray_descriptors(box):
         done = box.run(script, {"pass_fds": [stray.fileno()]})
     lines = done.stdout.splitlines()
     status = dict(line.split(":\t", 1) for line in lines if ":\t" in line)
-    for name in ("CapInh", "CapPrm", "CapEff", "CapBnd", "CapAmb", "SigIgn", "SigBlk"):
+    for name in ("CapInh", "CapPrm", "CapEff", "CapBnd", "CapAmb", "SigBlk"):
         assert int(status[name], 16) == 0, name
+    # Signals 32 and 33 are glibc's own. Its posix_spawn, which make uses, leaves them ignored.
+    assert int(status["SigIgn"], 16) & ~(0b11 << 31) == 0
     assert (status["NoNewPrivs"], status["Seccomp"]) == ("1", "2")
     assert "0" not in status["Uid"].split()
     assert [line for line in lines if line.isdigit()] == ["0", "1", "2"]
