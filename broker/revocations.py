@@ -69,7 +69,19 @@ class Revoked:
         paths = self.paths.get((chain.issuer, chain.project))
         if paths and not paths.isdisjoint(chain.paths):
             return True
+        if paths and chain.task and not paths.isdisjoint(paths_without_task(chain)):
+            return True
         return bool(self.links) and not self.links.isdisjoint([link.id for link in chain.links])
+
+
+def paths_without_task(chain: Chain) -> list[str]:
+    """For each link. A lead that has a task starts `lead/reviewer` as `lead/PROJ-1/reviewer`."""
+    names: list[str] = []
+    paths = []
+    for link in chain.links:
+        names += [] if link.task else [link.name]
+        paths.append("/".join(names))
+    return paths
 
 
 def open_revocations(home: Path) -> sqlite3.Connection:

@@ -1,14 +1,16 @@
 import asyncio
+import time
 
 import pytest
 
 from broker.audit import journal_records
 from broker.database import open_database
 from broker.home import private_folder
-from broker.minting import mint
+from broker.minting import extend, mint, mint_held
 from broker.revocations import MIGRATIONS, revoke, revoke_link, unrevoke
 from broker.verify import verify
 from policies.errors import ExeatError, Refusal
+from policies.grants import Grant
 from tests.support.brokers import agents, family, open_broker, until
 
 
@@ -73,3 +75,11 @@ async def test_a_list_that_cannot_be_read_refuses_everyone_until_it_can(home, mo
 def test_a_path_that_could_match_nobody_is_an_error(home, path):
     with pytest.raises(ExeatError, match="not an agent's path"):
         revoke(home, "acme", path, by="admin")
+
+
+async def test_a_revoked_agent_is_cut_off_below_its_parents_tasks_too(home):
+    task = mint_held(home, "acme", agents(lead={}), "lead", "42")
+    a, b = (extend(task, name, Grant(), None, time.time()).chain for name in "ab")
+    assert revoke(home, "acme", "lead/a", by="admin")
+    async with open_broker(home) as broker:
+        assert list(map(broker.revoked, (a, b, task.chain))) == [True, False, False]
