@@ -67,6 +67,8 @@ class Bundle:
                     files[name] = plain[member.offset_data : member.offset_data + member.size]
         except (tarfile.TarError, EOFError, OSError, zlib.error, ValueError) as error:
             raise ExeatError(f"{origin} is not an OPA bundle: {error}", _BUILD) from None
+        except RecursionError:  # tarfile follows each extended header with a call
+            raise ExeatError(f"{origin} is not an OPA bundle: too many headers", _BUILD) from None
         return cls(files, origin)
 
     def pack(self) -> bytes:

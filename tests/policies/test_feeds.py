@@ -269,3 +269,10 @@ def test_opa_and_exeat_accept_each_other_s_signatures(base, tmp_path, algorithm,
 def test_unsafe_settings_are_refused(settings, why):
     with pytest.raises(ValidationError, match=why):
         PolicyConfig(**settings)
+
+
+def test_an_archive_of_nothing_but_extended_headers_is_refused():
+    header = tarfile.TarInfo("x")
+    header.type = tarfile.XHDTYPE
+    with pytest.raises(ExeatError, match="not an OPA bundle"):
+        Bundle.unpack(gzip.compress(header.tobuf(tarfile.USTAR_FORMAT) * 3000), "it")
