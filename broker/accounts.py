@@ -17,7 +17,7 @@ from broker.leases import UNCAPPED, Cap, Payer, hour_of, periods, resets_at
 from broker.ledger import Ledger, is_near
 from broker.minting import LOCAL_ISSUER
 from broker.writers import is_alive
-from policies.budgets import METERS, Budget
+from policies.budgets import COMPUTE_METERS, METERS, Budget, as_counted, in_units
 from policies.errors import ExeatError
 
 type _Budgets = dict[tuple[str, str, str], Budget | None]  # by issuer, project and path
@@ -44,12 +44,23 @@ class Account:
     requests_limit: int | None
     requests_reserved: int
     requests_left: int | None
+    cpu_seconds_used: float
+    cpu_seconds_limit: float | None
+    cpu_seconds_left: float | None
+    memory_hours_used: float
+    memory_hours_limit: float | None
+    memory_hours_left: float | None
+    cost_used: float
+    cost_limit: float | None
+    cost_left: float | None
     rate: str | None
     bandwidth: str | None
     warnings: tuple[str, ...]  # the meters that are near their limits, or at them
 
     def balance(self, meter: str) -> Balance:
         used, limit, left = (getattr(self, f"{meter}_{part}") for part in ("used", "limit", "left"))
+        limit, left = (None if each is None else as_counted(meter, each) for each in (limit, left))
+        used = as_counted(meter, used)
         return Balance(self.agent, meter, used, limit, left, self.per, self.resets)
 
 
@@ -140,9 +151,12 @@ def _accounts(budgets: _Budgets, read: Callable[[Cap], _Reading], now: float) ->
         (issuer, project, path), budget = key, budgets[key]
         columns: dict[str, Any] = {"warnings": ()}
         for meter in METERS:
-            balance, columns[f"{meter}_reserved"] = read(Cap.of(*key, meter, budget))
+            balance, reserved = read(Cap.of(*key, meter, budget))
+            if meter not in COMPUTE_METERS:
+                columns[f"{meter}_reserved"] = reserved
             for part in ("used", "limit", "left"):
-                columns[f"{meter}_{part}"] = getattr(balance, part)
+                counted = getattr(balance, part)
+                columns[f"{meter}_{part}"] = None if counted is None else in_units(meter, counted)
             if balance.limit is not None and is_near(balance.used, balance.limit):
                 columns["warnings"] += (meter,)
         account = Account(

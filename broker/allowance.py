@@ -134,7 +134,7 @@ class BlockAllowance:
                     return
                 continue
             if obstacle.unused < obstacle.need:
-                raise _spent(obstacle, self._clock())
+                raise spent(obstacle, self._clock())
             give_up = give_up or time.monotonic() + PATIENCE
             if time.monotonic() >= give_up:
                 reason = f"what is left of {obstacle.cap.path}'s budget is reserved elsewhere"
@@ -193,7 +193,7 @@ def _too_fast(obstacle: TooFast) -> Refusal:
     return Refusal(Code.RATE_LIMITED, reason, f"try again in {seconds} s", retry_after=seconds)
 
 
-def _spent(shortfall: Shortfall, now: float) -> Refusal:
+def spent(shortfall: Shortfall, now: float) -> Refusal:
     cap, need, unused = shortfall
     budget = format_cap(cap.meter, cap.limit or 0, cap.per)
     state = f"has {unused:,} bytes left, and this needs {need:,}" if unused else "is spent"

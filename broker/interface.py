@@ -58,7 +58,7 @@ class Balance:
     """One meter of one account, in its present window."""
 
     agent: str  # the account's path
-    meter: str  # bytes, bytes_sent or requests
+    meter: str  # one of `policies.budgets.METERS`, as the ledger counts it
     used: int  # by the agent and all below it
     limit: int | None  # its own cap, with top-ups
     left: int | None  # an ancestor may have less
@@ -98,6 +98,18 @@ class Allowance(Protocol):
 
     async def admit_waiting(self, size: int) -> None:
         """Count a request, or refuse unless every account could cover it and `size` bytes."""
+
+
+class Tab(Protocol):
+    """What one sandbox has used of the compute meters. It states totals, so none counts twice."""
+
+    async def charge(self, totals: Mapping[str, int]) -> None:
+        """Charge every account, then raise BUDGET_SPENT if one has nothing left. Or a 503."""
+
+    async def close(
+        self, totals: Mapping[str, int], context: Context, ending: Mapping[str, object]
+    ) -> None:
+        """Settle, and write the sandbox's `usage` record. Never raises."""
 
 
 class Recorder(Protocol):
@@ -145,6 +157,9 @@ class Broker(Protocol):
 
     def allowance(self, chain: Chain) -> Allowance:
         """Ask once for each chain, and keep the result."""
+
+    def tab(self, chain: Chain) -> Tab:
+        """Ask once for each sandbox."""
 
     async def remaining(self, chain: Chain) -> list[Balance]:
         """Each meter of each account on the chain, root first. May raise a 503 `Refusal`."""

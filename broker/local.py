@@ -14,7 +14,7 @@ from broker.allowance import BlockAllowance
 from broker.approvals_config import ApprovalsConfig
 from broker.chains import Chain
 from broker.database import STORE_ERRORS, NewerFormat, explained, store_refusal
-from broker.interface import Allowance, Approval, Balance, Context, Petition, Recorder
+from broker.interface import Allowance, Approval, Balance, Context, Petition, Recorder, Tab
 from broker.journal import SEGMENT_SIZE, Journal
 from broker.leases import Granted, Payer, Renewal
 from broker.ledger import Alert, Ledger
@@ -22,6 +22,7 @@ from broker.recorder import Recorders
 from broker.records import encode
 from broker.revocations import open_revocations, read_revocations
 from broker.segments import Segment, Segments
+from broker.tabs import LeaseTab
 from broker.waiting import WaitingRoom
 from broker.writers import Writer
 from policies.budgets import format_amount, format_cap
@@ -95,6 +96,9 @@ class LocalBroker:
         if payer not in self._allowances:
             self._allowances[payer] = BlockAllowance(payer, self._renew, self._clock)
         return self._allowances[payer]
+
+    def tab(self, chain: Chain) -> Tab:
+        return LeaseTab(Payer.of(chain), self._renew, self._journal.append, self._clock)
 
     async def remaining(self, chain: Chain) -> list[Balance]:
         payer = Payer.of(chain)

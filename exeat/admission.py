@@ -12,11 +12,12 @@ from exeat.config import Config, load
 from exeat.config.model import DEFAULT_FILE
 from exeat.desk.inside import PROGRAM
 from exeat.links import real, route, within, within_any
+from exeat.profiles import Profile
 from exeat.runtimes.base import Mount, SandboxSpec
 from exeat.runtimes.view import SYSTEM_FOLDERS
 from exeat.trust import governing_paths
 from policies.errors import ExeatError
-from tokenizer.config import vault_files
+from tokenizer.vault.settings import VAULT_VARIABLES, vault_files
 
 # How to talk to the user, and which installation of a tool they chose.
 PASSED_VARIABLES = re.compile(
@@ -37,6 +38,7 @@ def sandbox_spec(
     home: Path,
     environ: Mapping[str, str],
     key: Path | None = None,
+    profile: Profile | None = None,
 ) -> SandboxSpec:
     """The working folder is left out, and `workspace` is None, if it is no place to share."""
     folder = Path.cwd()
@@ -47,11 +49,18 @@ def sandbox_spec(
     for path, what in secrets.items():
         if within(folder, path):
             raise ExeatError(f"the working folder is inside {what}", "run it from somewhere else")
-    workspace = Mount(folder, folder, writable=True) if _is_project(folder, environ) else None
-    mounts = {mount.target: mount for mount in (_mount(text, workspace) for text in mount_options)}
-    for mount in mounts.values():
-        _check_exposure(mount, secrets)
-    workspace = mounts.pop(folder, workspace)
+    mode = profile.workspace if profile else "rw"
+    workspace = Mount(folder, folder, mode == "rw") if _is_project(folder, environ) else None
+    beside = config.path.parent if config.path else folder
+    written = [
+        ("the profile's mount", text, beside) for text in (profile.mounts if profile else ())
+    ]
+    mounts = {}
+    for origin, text, base in (*written, *(("--mount", text, folder) for text in mount_options)):
+        mount = _mount(f"{origin} {text}", text, base, workspace, shown=mode != "isolated")
+        _check_exposure(origin, mount, secrets)
+        mounts[mount.target] = mount
+    workspace = mounts.pop(folder, None if mode == "isolated" else workspace)
     own_home = real(home) / "homes" / config.project / agent
     home.mkdir(mode=0o700, parents=True, exist_ok=True)
     (home / "homes").mkdir(mode=0o700, exist_ok=True)
@@ -73,7 +82,8 @@ def sandbox_variables(
     config: Config, options: Iterable[str], environ: Mapping[str, str]
 ) -> dict[str, str]:
     """The allow-listed variables, and those that `--env` names."""
-    sources = {"VAULT_TOKEN": "the Vault token"}
+    sources = dict.fromkeys(VAULT_VARIABLES, "a credential for Vault")
+    sources["VAULT_TOKEN"] = "the Vault token"
     for name, secret in config.secrets.items():
         if secret.source_variable:
             sources[secret.source_variable] = f"the secret {name}"
@@ -143,47 +153,45 @@ def _user_name() -> str:
         return ""
 
 
-def _mount(text: str, workspace: Mount | None) -> Mount:
+def _mount(what: str, text: str, base: Path, workspace: Mount | None, *, shown: bool) -> Mount:
     """`SRC[:DST][:ro|rw]`. A target that starts with `~` is relative to the sandbox's home."""
     parts = text.split(":")
     mode = parts.pop() if len(parts) > 1 and parts[-1] in ("ro", "rw") else "ro"
     if len(parts) > 2 or not all(parts):
-        raise ExeatError(
-            f"--mount {text}: write SRC[:DST][:ro|rw]", "like --mount ../data:/data:ro"
-        )
-    given = Path(os.path.expanduser(parts[0])).absolute()
+        raise ExeatError(f"{what}: write SRC[:DST][:ro|rw]", "like ../data:/data:ro")
+    given = base / os.path.expanduser(parts[0])
     *steps, source = route(given)
     if not source.exists():
-        raise ExeatError(f"--mount {text}: {given} does not exist")
+        raise ExeatError(f"{what}: {given} does not exist")
     if workspace and not within(source, workspace.source):
         for link in (step for step in steps if within(step, workspace.source)):
             if link.is_symlink():
                 raise ExeatError(
-                    f"--mount {text}: {link} is a link that a sandbox could have made",
+                    f"{what}: {link} is a link that a sandbox could have made",
                     f"if you mean {source}, name that",
                 )
     if len(parts) == 1:
-        in_sight = (*SYSTEM_FOLDERS, workspace.source) if workspace else SYSTEM_FOLDERS
+        in_sight = (*SYSTEM_FOLDERS, workspace.source) if workspace and shown else SYSTEM_FOLDERS
         given = Path(os.path.normpath(given))
         target = source if within_any(given, in_sight) else given
     elif parts[1].startswith(("/", "~/")) and ".." not in Path(parts[1]).parts:
         target = Path(os.path.normpath(parts[1].removeprefix("~/")))
     else:
-        raise ExeatError(f"--mount {text}: DST must start with / or ~/, and hold no ..")
+        raise ExeatError(f"{what}: DST must start with / or ~/, and hold no ..")
     if not target.name or within_any(target, _KERNEL_FOLDERS[:2]) or target == Path("/dev"):
-        raise ExeatError(f"--mount {text}: {target} is the sandbox's own", "name a folder below it")
+        raise ExeatError(f"{what}: {target} is the sandbox's own", "name a folder below it")
     return Mount(source, target, writable=mode == "rw")
 
 
-def _check_exposure(mount: Mount, secrets: dict[Path, str]) -> None:
+def _check_exposure(origin: str, mount: Mount, secrets: dict[Path, str]) -> None:
     if within_any(mount.source, _KERNEL_FOLDERS) and not mount.source.parent.is_relative_to(
         "/dev/shm"
     ):
-        raise ExeatError(f"--mount {mount.source} would expose the host's processes or devices")
+        raise ExeatError(f"{origin} {mount.source} would expose the host's processes or devices")
     for path, what in secrets.items():
         if within(path, mount.source) or within(mount.source, path):
             raise ExeatError(
-                f"--mount {mount.source} would expose {what}, at {path}",
+                f"{origin} {mount.source} would expose {what}, at {path}",
                 "mount only the folders that the command needs, or move that elsewhere",
             )
 

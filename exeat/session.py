@@ -21,10 +21,12 @@ from exeat.desk.variables import secrets_of
 from exeat.home import state_home
 from exeat.identity import Identity
 from exeat.launcher import launched_by
+from exeat.placement import Placement, default_profile, require_floor
 from exeat.summary import summarise
 from exeat.terminal import note
 from exeat.trust import guarded_disk, require_trusted
-from policies.errors import ExeatError
+from policies.budgets import caps_compute
+from policies.errors import ExeatError, Refusal
 from policies.following import follow
 from policies.hosts import Endpoint
 from policies.policy import Policy
@@ -39,6 +41,7 @@ from tokenizer.store import SecretStore
 
 RENEWAL_CHECK = 0.25  # seconds; a timer would not count the time that a laptop slept
 ISSUER_CHECK = 1  # seconds between looks at whether a chain file is still trusted
+_SANDBOX = "a sandbox that exeat did not make"
 
 
 class Session:
@@ -70,6 +73,7 @@ class Session:
         self._broker = broker
         self._caller = caller
         self._minted_at = time.time()
+        self._barred: Held | None = None  # the chain, ended, while it is under its floor
 
     @classmethod
     @asynccontextmanager
@@ -82,6 +86,7 @@ class Session:
         task: str | None = None,
         engine: EngineName = "auto",
         runtime: str = "none",
+        placement: Placement | None = None,
         renew: bool = False,
     ) -> AsyncIterator[Self]:
         """On the way out, open requests are cut off, and the ledger and journal are settled."""
@@ -91,11 +96,16 @@ class Session:
             note(f"warning: {warning}")
         held = identity.hold(config, home)
         chain = held.chain
+        isolation, profile = (placement.isolation, placement.label) if placement else ("none", "")
+        require_floor(config, chain, isolation, _SANDBOX)
+        if placement is None:
+            _warn_of_no_sandbox(config, chain)
         with closing(SecretStore(config.secrets, os.environ)) as store:
             placeholders = Placeholders(store)
             for warning in await placeholders.issue(sorted(chain.secrets)):
                 note(f"warning: {warning}")
             caller = Caller(os.urandom(6).hex(), chain, placeholders, launched_by(), runtime)
+            caller.isolation, caller.profile = isolation, profile
             async with LocalBroker(home, store, approvals=config.approvals) as broker:
                 session = cls(config, home, identity, held, policy, broker, caller, engine)
                 chores = [follow(lambda: session._policy, session._adopt, note)]
@@ -156,9 +166,21 @@ class Session:
 
     def _hold(self, config: Config) -> Held:
         if not self._is_gone(config):
-            return self._identity.hold(config, self.home)
+            return self._above_floor(self._identity.hold(config, self.home), config)
         agents = self._with_no_rights()
         return mint_held(self.home, config.project, agents, self._identity.name, self.chain.task)
+
+    def _above_floor(self, held: Held, config: Config) -> Held:
+        """Cut off, with no error: a reload that failed would leave the old rights in force."""
+        try:
+            require_floor(config, held.chain, self._caller.isolation, _SANDBOX)
+        except Refusal as refusal:
+            if self._barred is None:
+                note(f"every request is refused: {refusal.reason}")
+                self._barred = Held(held.chain.ended(time.time()), held.key)
+            return self._barred
+        self._barred = None
+        return held
 
     def _switch(self, config: Config, policy: Policy, held: Held) -> None:
         chain, now = held.chain, time.time()
@@ -184,10 +206,13 @@ class Session:
         failing = False
         while True:
             await asyncio.sleep(RENEWAL_CHECK)
-            if time.time() < (self._minted_at + self.chain.expires_at) / 2:
+            if self._barred or time.time() < (self._minted_at + self.chain.expires_at) / 2:
                 continue
             try:
-                self._switch(self.config, self._policy, self._hold(self.config))
+                config = self.config
+                held = await asyncio.to_thread(self._hold, config)  # signing may call Vault
+                if config is self.config:
+                    self._switch(config, self._policy, held)
                 failing = False
             except ExeatError as error:
                 if not failing:
@@ -209,6 +234,13 @@ def run_loop[T](main: Coroutine[Any, Any, T]) -> T:
 
     logging.basicConfig(format="exeat: %(message)s")
     return uvloop.run(main)
+
+
+def _warn_of_no_sandbox(config: Config, chain: Chain) -> None:
+    if profile := default_profile(config, chain):
+        note(f"warning: the profile {profile} applies only under `exeat run`")
+    if caps_compute(link.grant.budget for link in chain.links):
+        note("warning: CPU time and memory are charged only under `exeat run`")
 
 
 def _admit(config: Config, home: Path) -> Policy:

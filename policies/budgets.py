@@ -1,7 +1,7 @@
 """The caps that a grant may put on what its holder spends, and on how fast."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Annotated, Literal, NamedTuple, Self
 
@@ -10,8 +10,11 @@ from pydantic import BeforeValidator, model_validator
 from policies.model import LOWER_CASE, Model, Size
 from policies.units import format_duration, format_size, parse_duration, parse_size
 
-METERS = ("bytes", "bytes_sent", "requests")
+COMPUTE_METERS = ("cpu_seconds", "memory_hours", "cost")
+METERS = ("bytes", "bytes_sent", "requests", *COMPUTE_METERS)
 """What is counted. Each is also the key of its cap."""
+
+SCALE = 10**6  # the ledger keeps whole numbers, so it counts a compute meter in millionths
 
 PACED_BY = {"bytes": "bandwidth", "requests": "rate"}
 """The key that limits how fast a meter may run."""
@@ -86,6 +89,12 @@ class Budget(Model):
     """In both directions."""
     bytes_sent: Size | None = None
     requests: Count | None = None
+    cpu_seconds: Quantity | None = None
+    """A cap on the CPU time of its sandboxes, as in 600."""
+    memory_hours: Quantity | None = None
+    """A cap on its sandboxes' memory, in GB held for an hour, as in 2.5."""
+    cost: Quantity | None = None
+    """A cap on CPU and memory together, at the configuration's prices."""
     per: Window = "day"
     rate: Rate | None = None
     """Of requests. Those beyond it are refused."""
@@ -99,15 +108,36 @@ class Budget(Model):
         return self
 
     def cap(self, meter: str) -> int | None:
-        cap: int | None = getattr(self, meter)
-        return cap
+        """As the ledger counts it."""
+        cap: float | None = getattr(self, meter)
+        return None if cap is None else as_counted(meter, cap)
 
     def pace(self, meter: str) -> Pace | None:
         text = getattr(self, PACED_BY[meter]) if meter in PACED_BY else None
         return _parse_pace(text, parse_size, "") if text else None
 
 
+def caps_compute(budgets: Iterable[Budget | None]) -> bool:
+    return any(each.cap(m) is not None for each in budgets if each for m in COMPUTE_METERS)
+
+
+def as_counted(meter: str, amount: float) -> int:
+    return round(amount * SCALE if meter in COMPUTE_METERS else amount)
+
+
+def in_units(meter: str, counted: int) -> float:
+    """As a budget is written."""
+    return counted / SCALE if meter in COMPUTE_METERS else counted
+
+
+def format_quantity(amount: float) -> str:
+    return f"{amount:,.{2 if amount >= 1 else 6}f}".rstrip("0").removesuffix(".")
+
+
 def format_amount(meter: str, amount: int) -> str:
+    if meter in COMPUTE_METERS:
+        unit = {"cpu_seconds": "CPU-seconds", "memory_hours": "GB-hours", "cost": "in cost"}[meter]
+        return f"{format_quantity(amount / SCALE)} {unit}"
     if meter == "requests":
         return f"{amount:,} request{'' if amount == 1 else 's'}"
     return format_size(amount) + (" sent" if meter == "bytes_sent" else "")

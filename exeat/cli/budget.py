@@ -15,7 +15,7 @@ from exeat.cli.options import add_scope, scope
 from exeat.home import state_home
 from exeat.revoked import Revocations
 from exeat.terminal import note
-from policies.budgets import METERS, Budget
+from policies.budgets import COMPUTE_METERS, METERS, Budget, format_quantity
 from policies.units import format_size
 
 EXAMPLES = """\
@@ -50,13 +50,14 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _by_meter(rows: Iterable[Row]) -> Iterator[Row]:
-    """For the table: a line for bytes, and one for each other meter that has a limit."""
+    """For the table: a line for bytes, and one for each other meter that has a limit or a cost."""
     for row in rows:
         budget = Budget.model_construct(rate=row["rate"], bandwidth=row["bandwidth"])
         for meter in METERS:
             line = {part: row[f"{meter}_{part}"] for part in ("used", "limit", "left")}
             pace = budget.pace(meter)
-            if meter == "bytes" or pace or line["limit"] is not None:
+            has_run = meter in COMPUTE_METERS and line["used"]
+            if meter == "bytes" or has_run or pace or line["limit"] is not None:
                 speed = f"{_amount(meter, pace.amount)}/{pace.period}" if pace else ""
                 yield {**row, **line, "meter": meter, "pace": speed}
 
@@ -64,12 +65,14 @@ def _by_meter(rows: Iterable[Row]) -> Iterator[Row]:
 def _amount(meter: str, amount: int | None) -> str:
     if amount is None:
         return ""
+    if meter in COMPUTE_METERS:
+        return format_quantity(amount)
     return f"{amount:,}" if meter == "requests" else format_size(amount)
 
 
 def _share(row: Row) -> str:
     limit = row["limit"]
-    return "" if limit is None else f"{100 * row['used'] // limit if limit else 100}%"
+    return "" if limit is None else f"{int(100 * row['used'] // limit) if limit else 100}%"
 
 
 def _state(row: Row) -> str:

@@ -14,7 +14,7 @@ from exeat.home import state_home
 from exeat.launcher import launched_by
 from exeat.spelling import suggest
 from exeat.terminal import note
-from policies.budgets import METERS, format_amount, parse_count
+from policies.budgets import METERS, SCALE, format_amount, parse_count, parse_quantity
 from policies.errors import ExeatError
 from policies.units import parse_size
 
@@ -31,6 +31,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     option("--bytes", type=_argument(parse_size), metavar="SIZE", help="in both directions")
     option("--bytes-sent", type=_argument(parse_size), metavar="SIZE")
     option("--requests", type=_argument(parse_count), metavar="N")
+    option("--cpu-seconds", type=_argument(_compute), metavar="N")
+    option("--memory-hours", type=_argument(_compute), metavar="N", help="GB held for an hour")
+    option("--cost", type=_argument(_compute), metavar="N", help="at the configuration's prices")
     option("--reason", default="", metavar="TEXT", help="for the audit log")
     option("--project", metavar="NAME", help="in place of the configuration's project")
     option("--issuer", metavar="NAME", help="where several have an account of this name")
@@ -40,7 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     amounts = {meter: getattr(args, meter) for meter in METERS if getattr(args, meter) is not None}
     if not amounts:
-        raise ExeatError("no amount was given", "add --bytes, --bytes-sent or --requests")
+        raise ExeatError("no amount was given", "add --bytes, --requests, --cpu-seconds or another")
     project, config = scope(args)
     project, home = project or default_project(Path.cwd()), state_home()
     agents = config.agents if config else {}
@@ -62,6 +65,10 @@ def run(args: argparse.Namespace) -> int:
             if above and (less := other.balance(meter).left) is not None and less < left:
                 note(f"{other.agent} has only {format_amount(meter, less)} left, which also binds")
     return 0
+
+
+def _compute(text: str) -> int:
+    return round(parse_quantity(text) * SCALE)
 
 
 def _argument(parse: Callable[[str], int]) -> Callable[[str], int]:

@@ -7,24 +7,30 @@ the agent's secrets. Its terminal, signals and exit code are passed on.
 import argparse
 import os
 import sys
+import time
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from exeat.admission import sandbox_spec, sandbox_variables
 from exeat.cli.options import add_identity, identity_from
 from exeat.config import Config, load
 from exeat.config.model import DEFAULT_FILE
+from exeat.cost.warden import Warden
 from exeat.desk import inside
 from exeat.home import state_home
 from exeat.identity import Identity
-from exeat.runtimes.base import Command, Feature, Sandbox
-from exeat.runtimes.registry import DEFAULT_RUNTIME, find_runtime
+from exeat.placement import Placement, place
+from exeat.runtimes.base import Command, Sandbox
 from exeat.runtimes.streams import fill_closed_streams
 from exeat.terminal import note, printable
 from exeat.trust import require_trusted, sandbox_may_write
 from policies.errors import ExeatError
+
+if TYPE_CHECKING:
+    from sidecar.engines.choice import EngineName
 
 EXAMPLES = """\
   exeat run --agent reviewer -- git clone https://github.com/acme/app
@@ -64,7 +70,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="let a variable in (repeatable)",
     )
     add("--image", metavar="NAME|FOLDER", help="the root file system, for a runtime that takes one")
-    add("--runtime", metavar="NAME", default=DEFAULT_RUNTIME, help="default: %(default)s")
+    add("--profile", metavar="NAME", help="from the configuration, in place of the agent's own")
+    add("--runtime", metavar="NAME", help="default: the lightest that is strong enough")
     add(
         "--engine",
         choices=("auto", "mitmproxy"),
@@ -85,36 +92,53 @@ def launch(args: argparse.Namespace, configuration: Callable[[argparse.Namespace
     argv = args.command[1:] if args.command[:1] == ["--"] else args.command
     if not argv:
         raise ExeatError("there is no command to run", "put it last: exeat run … -- bash")
-    runtime, config, home = find_runtime(args.runtime), configuration(args), state_home()
-    if args.image and Feature.IMAGE not in runtime.supports:
-        raise ExeatError(
-            f"the runtime {runtime.name} takes no image", "name one that does with --runtime"
-        )
+    config, home = configuration(args), state_home()
     require_trusted(config, home, named=args.config)
     identity = identity_from(args, config)
     variables = sandbox_variables(config, args.env, os.environ)
-    spec = sandbox_spec(config, identity.name, args.mount, home, os.environ, args.key)
-    spec = replace(spec, image=args.image)
-    if spec.workspace is None:
+    chain = identity.hold(config, home).chain
+    placement = place(
+        config, chain, time.time(), profile=args.profile, runtime=args.runtime, image=args.image
+    )
+    profile = placement.profile
+    spec = sandbox_spec(config, identity.name, args.mount, home, os.environ, args.key, profile)
+    if spec.workspace is None and profile.workspace != "isolated":
         note(
             f"{Path.cwd()} holds too much to share, so the command starts in its own home, "
             f"{spec.home}; run it from a project's folder to share that"
         )
-    with sandbox_may_write(spec.writable, home), closing(runtime.create(spec)) as sandbox:
+    with ExitStack() as stack:
+        stack.enter_context(sandbox_may_write(spec.writable, home))
+        warden = Warden(chain, placement.limits, profile.ttl, config.prices)
+        stack.callback(warden.close)
+        cgroups = warden.cgroup.leaves if warden.cgroup else ()
+        spec = replace(spec, image=placement.image, limits=placement.limits, cgroups=cgroups)
+        sandbox = stack.enter_context(closing(placement.runtime.create(spec)))
         from exeat.session import run_loop  # the sandbox is being built meanwhile
 
-        return run_loop(_serve(sandbox, config, identity, args, Command(argv, variables, {})))
+        asked = Command(argv, variables, {})
+        return run_loop(_serve(sandbox, placement, warden, config, identity, args.engine, asked))
 
 
 async def _serve(
-    sandbox: Sandbox, config: Config, identity: Identity, args: argparse.Namespace, asked: Command
+    sandbox: Sandbox,
+    placement: Placement,
+    warden: Warden,
+    config: Config,
+    identity: Identity,
+    engine: "EngineName",
+    asked: Command,
 ) -> int:
     from exeat.desk.furnishing import furnish, sandbox_files
     from exeat.desk.siblings import Siblings
     from exeat.session import Session
 
     async with Session.open(
-        config, identity=identity, engine=args.engine, runtime=args.runtime, renew=False
+        config,
+        identity=identity,
+        engine=engine,
+        runtime=placement.runtime.name,
+        placement=placement,
     ) as session:
         files = sandbox_files(session.ca_pem, config, session.home)
         listeners = await sandbox.listeners()
@@ -123,10 +147,14 @@ async def _serve(
         await session.attach(listeners, sandbox.credential)
         root = session.family.root
         command = furnish(Command(asked.argv, asked.environment, files), root, config)
-        code = await Siblings(session.family, files).run(root, sandbox, command)
+        siblings = Siblings(session.family, files, placement, warden)
+        async with warden.watching(sandbox, root.caller, session.family.broker):
+            code = await siblings.run(root, sandbox, command)
     for line in session.refusal_summary().splitlines():
         print(printable(line), file=sys.stderr)
-    return code
+    for line in warden.last_words:
+        note(line)
+    return warden.exit_code(code)
 
 
 def _configuration(args: argparse.Namespace) -> Config:

@@ -12,6 +12,7 @@ from broker.leases import Payer
 from broker.minting import Held, check_delegation, extend
 from exeat.config import Config
 from exeat.desk.orders import Order, claimed
+from exeat.placement import require_floor
 from exeat.terminal import note
 from policies.errors import Code, ExeatError, Refusal
 from policies.grants import Grant
@@ -80,10 +81,11 @@ class Family:
 
     @asynccontextmanager
     async def delegating(
-        self, parent: Member, order: Order, *, confined: bool
+        self, parent: Member, order: Order, *, confined: bool, profile: str | None = None
     ) -> AsyncIterator[Member]:
         """A sub-agent that is in the journal. It is ended again if the block raises."""
-        child = self._admit(parent, order, confined)  # takes its place before anything is awaited
+        # It takes its place before anything is awaited.
+        child = self._admit(parent, order, confined, profile or parent.caller.profile)
         try:
             await self._issue_placeholders(child)
             chain = child.caller.chain
@@ -134,7 +136,7 @@ class Family:
         for member, held in chains.items():
             member.held = held
 
-    def _admit(self, parent: Member, order: Order, confined: bool) -> Member:
+    def _admit(self, parent: Member, order: Order, confined: bool, profile: str) -> Member:
         now, config, above = self._clock(), self.config, self.member(parent.caller).held
         self._check_room(parent, now)
         grant = _grant(order, parent, above, config)
@@ -143,7 +145,8 @@ class Family:
             check_delegation(above.chain, config.agents, order.name, wanted, order.ttl, now)
         lives = [order.ttl, None if order.keys else config.agents[order.name].ttl]
         ttl = min((life for life in lives if life is not None), default=None)
-        held = extend(above, order.name, grant, ttl, now)
+        held = extend(above, order.name, grant, ttl, now, unverified=_is_marked(order, config))
+        require_floor(config, held.chain, parent.caller.isolation, "this sandbox")
         if self.broker.revoked(held.chain):
             reason = f"{held.chain.path} has been revoked"
             raise Refusal(Code.CHAIN_REVOKED, reason, "stop this work")
@@ -153,6 +156,7 @@ class Family:
         sandbox = os.urandom(6).hex() if confined else its.sandbox
         placeholders = Placeholders(self.broker.secrets)
         caller = Caller(sandbox, held.chain, placeholders, its.launched_by, its.runtime)
+        caller.isolation, caller.profile = its.isolation, profile
         configured, deadline = None if order.keys else order.name, ttl and int(now) + ttl
         child = Member(caller, held, configured, parent, order, deadline, confined)
         if not confined:
@@ -209,7 +213,10 @@ class Family:
             if child.order and not self.broker.revoked(child.held.chain):
                 grant = _grant(child.order, parent, above, config)
                 ttl = child.deadline and child.deadline - int(now)
-                return extend(above, child.order.name, grant, ttl, now)
+                marked = _is_marked(child.order, config)
+                held = extend(above, child.order.name, grant, ttl, now, unverified=marked)
+                require_floor(config, held.chain, child.caller.isolation, "this sandbox")
+                return held
         except Refusal:
             pass
         return Held(child.held.chain.ended(now), child.held.key)
@@ -232,6 +239,11 @@ def _grant(order: Order, parent: Member, above: Held, config: Config) -> Grant:
             "give a new agent its rights with --allow or --grant",
         )
     return agent.grant(inherited.allow)
+
+
+def _is_marked(order: Order, config: Config) -> bool:
+    """Any other sub-agent has its parent's trust, since this process makes and keeps its key."""
+    return not order.keys and config.agents[order.name].trust != "verified"
 
 
 def _decision(

@@ -9,7 +9,7 @@ from broker.interface import Balance
 from exeat.desk.family import Family, Member
 from exeat.desk.variables import secrets_of
 from exeat.rights import effective_rights
-from policies.budgets import METERS, PACED_BY, format_pace
+from policies.budgets import METERS, PACED_BY, format_pace, in_units
 from policies.grants import Rule
 
 ATTRIBUTED = (
@@ -98,10 +98,11 @@ def _budget(chain: Chain, balances: Sequence[Balance]) -> dict[str, Any]:
     budget: dict[str, Any] = {}
     for meter in METERS:
         accounts = [balance for balance in balances if balance.meter == meter]
-        budget[meter] = {"used": accounts[-1].used, "left": None}
+        budget[meter] = {"used": in_units(meter, accounts[-1].used), "left": None}
         if capped := [account for account in accounts if account.left is not None]:
             least = min(reversed(capped), key=lambda account: account.left or 0)
-            budget[meter] |= {"left": least.left, "limit": least.limit, "per": least.per}
+            left, limit = (in_units(meter, each or 0) for each in (least.left, least.limit))
+            budget[meter] |= {"left": left, "limit": limit, "per": least.per}
             budget[meter] |= {"resets": least.resets, "limited_by": least.agent}
         paces = [link.grant.budget.pace(meter) for link in chain.links if link.grant.budget]
         if slowest := min(filter(None, paces), key=lambda pace: pace.per_second, default=None):

@@ -19,11 +19,13 @@ from pydantic import Field, ValidationError
 
 from exeat.admission import sandbox_variables
 from exeat.config import Config
+from exeat.cost.warden import Warden
 from exeat.desk import door
 from exeat.desk.family import Family, Member
 from exeat.desk.furnishing import furnish
 from exeat.desk.orders import Order, malformed
-from exeat.runtimes.base import Command, Sandbox, SandboxWithSiblings, readable
+from exeat.placement import Placement, place_sibling
+from exeat.runtimes.base import Command, Limits, Sandbox, SandboxWithSiblings, readable
 from exeat.runtimes.streams import RELAYED
 from exeat.summary import summarise
 from exeat.terminal import note
@@ -54,9 +56,12 @@ class _Run(Model):
 
 
 class Siblings:
-    def __init__(self, family: Family, files: Mapping[Path, bytes]) -> None:
+    def __init__(
+        self, family: Family, files: Mapping[Path, bytes], placement: Placement, warden: Warden
+    ) -> None:
         self._family = family
         self._files = files
+        self._sandboxes = {family.root.caller.sandbox: (placement, warden)}
 
     async def run(self, owner: Member, sandbox: Sandbox, command: Command) -> int:
         """The first sandbox's command. Returns once every sibling has gone too."""
@@ -133,8 +138,21 @@ class Siblings:
         if "PATH" in asked.environ:
             variables.setdefault("PATH", asked.environ["PATH"])
         command = Command([*_START, asked.folder, *asked.argv], variables, self._files)
-        async with family.delegating(parent, order, confined=True) as child:
-            sandbox = beside.sibling(read_only=asked.read_only)
+        above, its_warden = self._sandboxes[parent.caller.sandbox]
+        placement = place_sibling(family.config, None if order.keys else order.name, above)
+        read_only = asked.read_only or placement.profile.workspace == "ro"
+        # With its parent's profile it shares its parent's limits, and ends when its parent does.
+        own = placement is not above
+        limits, ttl = (placement.limits, placement.profile.ttl) if own else (Limits(), None)
+        with ExitStack() as undo:
+            async with family.delegating(
+                parent, order, confined=True, profile=placement.label
+            ) as child:
+                warden = Warden(child.caller.chain, limits, ttl, family.config.prices, its_warden)
+                undo.callback(warden.close)
+                sandbox = beside.sibling(read_only=read_only)
+            undo.pop_all()
+        self._sandboxes[child.caller.sandbox] = placement, warden
         streams = dict[int, int](zip(asked.piped, pipes, strict=True))
         life = asyncio.create_task(self._live(child, sandbox, command, caller, streams, pipes))
         ended = asyncio.create_task(child.ended.wait())
@@ -144,14 +162,18 @@ class Siblings:
             ended.cancel()
             life.cancel()
             family.end(child)
-            await _finish(life, sandbox)
+            try:
+                await _finish(life, sandbox, warden)
+            finally:
+                del self._sandboxes[child.caller.sandbox]
         if life.cancelled():
             raise ExeatError(f"{child.caller.chain.path} has been ended")
         if isinstance(error := life.exception(), ExeatError) and not isinstance(error, Refusal):
             note(f"a sibling sandbox failed: {error}")  # it may name the host's files
             raise ExeatError(_FAILED)
-        summary = summarise(child.caller.refusals, child.caller.refused)
-        _tell(caller, "exited", code=life.result(), summary=summary)
+        lines = summarise(child.caller.refusals, child.caller.refused).splitlines()
+        lines += [f"exeat: {line}" for line in warden.last_words]
+        _tell(caller, "exited", code=warden.exit_code(life.result()), summary="\n".join(lines))
 
     async def _live(
         self,
@@ -166,6 +188,19 @@ class Siblings:
         child.address = "{}:{}".format(*listeners.proxy.getsockname())
         self._family.member(child.caller)  # raises if it was ended meanwhile
         await self._family.sidecar.attach(child.caller, listeners)
+        _, warden = self._sandboxes[child.caller.sandbox]
+        async with warden.watching(sandbox, child.caller, self._family.broker):
+            return await self._attend(child, sandbox, command, caller, streams, pipes)
+
+    async def _attend(
+        self,
+        child: Member,
+        sandbox: SandboxWithSiblings,
+        command: Command,
+        caller: socket.socket,
+        streams: dict[int, int],
+        pipes: list[int],
+    ) -> int:
         master = await sandbox.start(furnish(command, child, self._family.config), streams)
         door.close_all(pipes)
         early = []
@@ -191,12 +226,13 @@ class Siblings:
         return code
 
 
-async def _finish(life: asyncio.Task[int], sandbox: Sandbox) -> None:
+async def _finish(life: asyncio.Task[int], sandbox: Sandbox, warden: Warden) -> None:
     """Even if cancelled meanwhile: the trust record counts on every process having gone."""
 
     async def finish() -> None:
         await asyncio.gather(life, return_exceptions=True)
         await asyncio.to_thread(sandbox.close)
+        await asyncio.to_thread(warden.close)
 
     finishing = asyncio.create_task(finish())
     try:

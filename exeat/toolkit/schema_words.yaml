@@ -11,6 +11,27 @@ ConfigFile:
   policy: The team's own Rego, which narrows every agent further.
   upstream: How upstreams are reached.
   limits: What one sandbox may take of the sidecar.
+  profiles: By name. What isolates a sandbox, what it sees, and what it may take of the machine.
+  isolation: The least isolation for verified and for unverified agents.
+  confirmed_keys: Public keys whose holders stay verified when a chain is passed on to them.
+  prices: What CPU time and memory cost, for budgets that cap their sum.
+Profile:
+  version: Raise it when the profile changes. The log records it.
+  runtime: One runtime by name, in place of isolation_level.
+  isolation_level: The lightest installed runtime that is at least this strong is chosen.
+  image: An image's name, or a folder that starts with ./ or /.
+  workspace: How the working folder is shared. With isolated, it is not.
+  mounts: Each is SRC[:DST][:ro|rw], as for --mount.
+  cpus: How many cores' worth of time it may use, as in 0.5.
+  memory: The most that it may hold, as in 2GB.
+  processes: The most processes and threads that it may have.
+  ttl: When the sandbox is stopped. By default, after 8h.
+Floors:
+  verified: By default none, which allows any runtime.
+  unverified: By default vm.
+Prices:
+  cpu_second: The price of a second of one core.
+  memory_hour: The price of one GB for an hour.
 SecretConfig:
   source: vault:PATH#FIELD, env:NAME or file:PATH. Never the value itself.
   env: The variable in which the sandbox finds its placeholder.
@@ -36,6 +57,8 @@ AgentConfig:
   parent: The agent that delegates to this one. A child never has more than its parent.
   task_budget: Caps for each --task.
   ttl: The life of its chain. By default the parent's, or else 8h.
+  trust: An unverified agent, and all below it, need strong isolation.
+  profile: The profile of its sandboxes. By default, its parent's.
 Rule:
   host: 'host[:port], "*.example.com" for the names below one, or "*" for any public host.'
   methods: HTTP methods. Any, if omitted.
@@ -81,6 +104,7 @@ IssuerConfig:
   addresses: The non-public ranges that it may grant.
   hosts: The hosts that it may grant. Any, if omitted.
   max_ttl: The longest life that it may give a chain.
+  trust: Its chains are unverified unless this says verified.
 ApprovalsConfig:
   timeout: How long a request is held. Silence denies.
   webhook: Called when a request starts to wait.
