@@ -118,7 +118,7 @@ class TestAMachine:
 
     def test_is_sized_by_the_limits(self, tour):
         assert (tour.said["cpus"], tour.said["processes"]) == ("1\n", "40\n")
-        assert 200 * MIB < int(field(tour.said["memory"], "MemTotal")) * 1024 < 320 * MIB
+        assert 150 * MIB < int(field(tour.said["memory"], "MemTotal")) * 1024 < 256 * MIB
 
     def test_knows_the_time(self, tour):
         before, after = tour.between
@@ -285,7 +285,7 @@ def test_the_image_is_built_once_and_again_for_a_new_kernel(tmp_path):
 def test_limits_size_the_machine_or_are_refused():
     assert size(Limits(memory=1024 * MIB)) == {"cpus": 1, "memory": 1024 * MIB - OVERHEAD}
     assert size(Limits(cpus=10_000))["cpus"] == os.cpu_count()
-    with pytest.raises(ExeatError, match="needs 384MiB"):
+    with pytest.raises(ExeatError, match="needs 448MiB"):
         size(Limits(memory=256 * MIB))
     with pytest.raises(ExeatError, match="needs 32 processes"):
         size(Limits(processes=8))

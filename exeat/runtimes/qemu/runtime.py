@@ -26,7 +26,7 @@ from exeat.runtimes.view import View, plan_view, sibling_view
 from policies.errors import ExeatError
 
 DEFAULT_MEMORY = 2 << 30
-OVERHEAD = 192 << 20  # of a memory limit, what is left to QEMU and the monitor
+OVERHEAD = 256 << 20  # of a memory limit, what is left to QEMU and the monitor
 MIN_MEMORY = OVERHEAD + (192 << 20)
 MIN_PROCESSES = 32  # QEMU's own threads count against the limit on the host
 
@@ -86,6 +86,8 @@ class QemuSandbox(NamespaceSandbox):
             if wants_kvm:
                 self._kvm = kvm.open_device()
                 self._owned.callback(os.close, self._kvm)
+            elif not os.environ.get(kvm.VARIABLE):
+                self.warnings.append("this processor offers no KVM, so the VM is emulated")
         except OSError as error:
             self.warnings.append(
                 f"can't use {kvm.DEVICE} ({error.strerror}), so the VM is emulated"
