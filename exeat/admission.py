@@ -15,7 +15,7 @@ from exeat.links import real, route, within, within_any
 from exeat.profiles import Profile
 from exeat.runtimes.base import Mount, SandboxSpec
 from exeat.runtimes.view import SYSTEM_FOLDERS
-from exeat.trust import governing_paths
+from exeat.trust import governing_paths, once_writable
 from policies.errors import ExeatError
 from tokenizer.vault.settings import VAULT_VARIABLES, vault_files
 
@@ -51,13 +51,18 @@ def sandbox_spec(
             raise ExeatError(f"the working folder is inside {what}", "run it from somewhere else")
     mode = profile.workspace if profile else "rw"
     workspace = Mount(folder, folder, mode == "rw") if _is_project(folder, environ) else None
+    exposed = once_writable(home)
+    if workspace:
+        if real(entered := environ.get("PWD", folder)) == folder:
+            _refuse_planted(Path(entered), exposed, "the working folder", "go there by that name")
+        exposed.append(folder)
     beside = config.path.parent if config.path else folder
     written = [
         ("the profile's mount", text, beside) for text in (profile.mounts if profile else ())
     ]
     mounts = {}
     for origin, text, base in (*written, *(("--mount", text, folder) for text in mount_options)):
-        mount = _mount(f"{origin} {text}", text, base, workspace, shown=mode != "isolated")
+        mount = _mount(f"{origin} {text}", text, base, exposed, workspace, shown=mode != "isolated")
         _check_exposure(origin, mount, secrets)
         mounts[mount.target] = mount
     workspace = mounts.pop(folder, None if mode == "isolated" else workspace)
@@ -153,23 +158,28 @@ def _user_name() -> str:
         return ""
 
 
-def _mount(what: str, text: str, base: Path, workspace: Mount | None, *, shown: bool) -> Mount:
+def _refuse_planted(path: Path, exposed: list[Path], what: str, fix: str) -> None:
+    for step in route(path)[:-1]:
+        if within_any(step.parent, exposed) and step.is_symlink():
+            raise ExeatError(
+                f"{what}: {step} is a link that a sandbox could have made",
+                f"if you mean {real(path)}, {fix}",
+            )
+
+
+def _mount(
+    what: str, text: str, base: Path, exposed: list[Path], workspace: Mount | None, *, shown: bool
+) -> Mount:
     """`SRC[:DST][:ro|rw]`. A target that starts with `~` is relative to the sandbox's home."""
     parts = text.split(":")
     mode = parts.pop() if len(parts) > 1 and parts[-1] in ("ro", "rw") else "ro"
     if len(parts) > 2 or not all(parts):
         raise ExeatError(f"{what}: write SRC[:DST][:ro|rw]", "like ../data:/data:ro")
     given = base / os.path.expanduser(parts[0])
-    *steps, source = route(given)
+    source = route(given)[-1]
     if not source.exists():
         raise ExeatError(f"{what}: {given} does not exist")
-    if workspace and not within(source, workspace.source):
-        for link in (step for step in steps if within(step, workspace.source)):
-            if link.is_symlink():
-                raise ExeatError(
-                    f"{what}: {link} is a link that a sandbox could have made",
-                    f"if you mean {source}, name that",
-                )
+    _refuse_planted(given, exposed, what, "name that")
     if len(parts) == 1:
         in_sight = (*SYSTEM_FOLDERS, workspace.source) if workspace and shown else SYSTEM_FOLDERS
         given = Path(os.path.normpath(given))

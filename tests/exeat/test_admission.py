@@ -6,6 +6,7 @@ from exeat import admission
 from exeat.admission import sandbox_spec, sandbox_variables
 from exeat.config import Config, load
 from exeat.runtimes.base import Mount
+from exeat.trust import sandbox_may_write
 from policies.errors import ExeatError
 
 CONFIG = """
@@ -108,3 +109,28 @@ def test_a_folder_that_holds_too_much_is_not_shared(top, monkeypatch, folder):
     config = load()
     monkeypatch.chdir(folder)
     assert spec(top, config=config).workspace is None
+
+
+def test_a_link_in_any_folder_that_a_sandbox_wrote_is_not_mounted(top):
+    with sandbox_may_write([top / "data"], top / "state"):
+        (top / "data/out").symlink_to(top / "user")
+    with pytest.raises(ExeatError, match="a sandbox could have made"):
+        spec(top, "../data/out:/out:rw")
+
+
+def test_a_link_cannot_turn_a_mount_into_one_that_lifts_gits_guards(top):
+    (top / "work/.git").mkdir()
+    (top / "work/docs").symlink_to(".git")
+    with pytest.raises(ExeatError, match="a sandbox could have made"):
+        spec(top, "docs:/docs")
+
+
+def test_a_link_that_a_sandbox_made_does_not_choose_the_working_folder(top, monkeypatch):
+    with sandbox_may_write([top / "work"], top / "state"):
+        (top / "work/api").symlink_to(top / "data")
+    monkeypatch.chdir(top / "work/api")
+    environ = {"HOME": str(top / "user"), "PWD": str(top / "work/api")}
+    with pytest.raises(ExeatError, match="a sandbox could have made"):
+        sandbox_spec(Config("p"), "lead", (), top / "state", environ)
+    environ["PWD"] = str(top / "data")
+    assert sandbox_spec(Config("p"), "lead", (), top / "state", environ).workspace
