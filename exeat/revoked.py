@@ -4,7 +4,13 @@ from pathlib import Path
 
 from broker.chains import LOCAL_ISSUER, Chain
 from broker.database import explained
-from broker.revocations import Revocation, Revoked, list_revocations, open_revocations
+from broker.revocations import (
+    Revocation,
+    Revoked,
+    list_revocations,
+    open_revocations,
+    paths_without_task,
+)
 from policies.errors import Code, Refusal
 
 
@@ -29,9 +35,11 @@ class Revocations:
 
     def cause(self, chain: Chain, depth: int | None = None) -> str | None:
         """What is revoked among the first `depth` links, or all: a path, or `the link …`."""
-        for link, path in list(zip(chain.links, chain.paths, strict=True))[:depth]:
-            if path in self._revoked.paths.get((chain.issuer, chain.project), ()):
-                return path
+        links = zip(chain.links, chain.paths, paths_without_task(chain), strict=True)
+        for link, path, plain in list(links)[:depth]:
+            for each in (path, plain):
+                if each in self._revoked.paths.get((chain.issuer, chain.project), ()):
+                    return each
             if link.id in self._revoked.links:
                 return f"the link {link.id[:12]} of {path}"
         return None
