@@ -21,7 +21,7 @@ from exeat.config.model import DEFAULT_FILE
 from exeat.home import state_home
 from exeat.runtimes.registry import DEFAULT_RUNTIME, find_runtime, runtime_names
 from exeat.terminal import Style, counted, paint, printable
-from exeat.trust import doubted, fingerprints
+from exeat.trust import doubted, fingerprints, guarded_disk
 from policies.errors import ExeatError
 from policies.policy import Policy
 from policies.units import format_size
@@ -145,7 +145,7 @@ def _trust(config: Config) -> str:
 
 def _policy(config: Config) -> str:
     # With no cache, so that a missing opa shows now and not at the next edit.
-    revision = Policy.load(config.policy, None).revision
+    revision = Policy.load(config.policy, None, guarded_disk(state_home())).revision
     what = "the built-in Rego and your team's load" if config.policy.rego else "the built-in loads"
     return f"{what}, as revision {revision}"
 

@@ -46,7 +46,8 @@ class View:
 def plan_view(spec: SandboxSpec, environ: Mapping[str, str]) -> View:
     user_home = real(environ.get("HOME") or os.path.expanduser("~"))
     tools = _find_tools(spec, user_home, environ)
-    shown = [path for path in SYSTEM_FOLDERS if path.is_dir() and not path.is_symlink()]
+    system = () if spec.image else SYSTEM_FOLDERS
+    shown = [path for path in system if path.is_dir() and not path.is_symlink()]
     shown += [path for path in tools.folders if not within_any(path.parent, tools.folders)]
     home = Path("/home/exeat")
     while any(within(path, home) for path in (user_home, *shown, *(m.source for m in spec.shared))):
@@ -62,7 +63,7 @@ def plan_view(spec: SandboxSpec, environ: Mapping[str, str]) -> View:
         # Mounting a system folder must not hand over the files that only root can read.
         public = not mount.writable and within(mount.source, Path("/etc"))
         plan.add(Kind.SHOW if public else Kind.LEND, mount.target, mount.source, mount.writable)
-    links = {path: path.readlink() for path in SYSTEM_FOLDERS if path.is_symlink()} | tools.links
+    links = {path: path.readlink() for path in system if path.is_symlink()} | tools.links
     for path, destination in links.items():
         if not within_any(path, (mount.target for mount in plan.mounts)):
             plan.add(Kind.LINK, path, destination)
@@ -89,7 +90,7 @@ def plan_view(spec: SandboxSpec, environ: Mapping[str, str]) -> View:
         if within_any(real(path), (mount.target for mount in plan.mounts))
     ]
     folders = dict.fromkeys([*spec.helpers, *search_path, *SYSTEM_PATH])
-    variables = {"PATH": os.pathsep.join(map(str, folders))}
+    variables = {} if spec.image else {"PATH": os.pathsep.join(map(str, folders))}
     sockets = frozenset(str(source) for source in sources if is_socket(source))
     return View(plan.steps(), home, tools.variables | variables, plan.warnings, sockets)
 
@@ -117,6 +118,8 @@ def sibling_view(view: View, listings: Mapping[str, list[str]], *, read_only: bo
 
 def _find_tools(spec: SandboxSpec, user_home: Path, environ: Mapping[str, str]) -> Tools:
     tools = Tools(system=SYSTEM_FOLDERS, writable=spec.writable, home=user_home)
+    if spec.image:
+        return tools
     for folder in spec.search_path:
         tools.add_programs(folder)
     if spec.workspace:

@@ -1,9 +1,11 @@
 """Builds the sandbox's root from a list of steps."""
 
+import errno
 import os
 import stat
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from pathlib import PurePath
 
 from exeat.runtimes.namespace import linux
 from exeat.runtimes.namespace.identity import make_folder, open_exactly
@@ -32,6 +34,7 @@ class Root:
         # Holds the files that are laid over others, and is dropped with the host's root.
         self._stage = linux.new_filesystem("tmpfs", mode="755")
         self._staged = 0
+        self._has_image = False
         self.listings: dict[str, list[str]] = {}
         """The entries of each folder that was rebuilt."""
         _attach(self._stage, os.open("/tmp", os.O_PATH))
@@ -40,7 +43,20 @@ class Root:
         self._to_seal = [self._root]
         os.close(host)
 
-    def add_kernel_folders(self) -> None:
+    def add_image(self, left_out: Iterable[str], targets: Iterable[str]) -> None:
+        """Start from this process's root, read-only, with room for mounts at `targets`."""
+        self._has_image = True
+        image = os.open("/", os.O_RDONLY)
+        own = {"dev", "proc", "run", "sys", "tmp", *left_out}
+        _copy_entries(image, set(os.listdir(image)) - own, self._root, _SEALED)
+        os.close(image)
+        # Parents first, as for all steps. Nothing is ever written to the image.
+        for folder in sorted({up for t in (*targets, *_SCRATCH) for up in PurePath(t).parents})[1:]:
+            self.take(Step(Kind.OMIT, str(folder)), {})
+        self.listings.clear()
+
+    def add_kernel_folders(self, proc: int | None = None) -> None:
+        """A process that is outside the sandbox's list of processes must bring `proc`."""
         for path in _SCRATCH:
             self._mount(linux.new_filesystem("tmpfs", mode="1777"), path)
         for name in _DEVICES:
@@ -50,7 +66,7 @@ class Root:
         for name, destination in _DEVICE_LINKS.items():
             self._link(f"/dev/{name}", destination)
         self._mount(linux.new_filesystem("devpts", linux.NO_SETUID, ptmxmode="666"), "/dev/pts")
-        self._mount(linux.new_filesystem("proc"), "/proc")
+        self._mount(proc or linux.new_filesystem("proc"), "/proc")
         with suppress(PermissionError):  # some containers forbid it, and little needs it
             self._mount(linux.new_filesystem("sysfs", _SEALED), "/sys")
         for path in _KERNEL_CONTROLS:
@@ -99,7 +115,12 @@ class Root:
             file.write(content)
         tree = linux.clone_tree(self._stage, name)
         linux.restrict(tree, _SEALED)
-        self._mount(tree, path, over_link=True)
+        try:
+            self._mount(tree, path, over_link=True)
+        except OSError as error:
+            # Such as the host's bundle of roots, in an image that keeps its own elsewhere.
+            if not (self._has_image and error.errno == errno.EROFS):
+                raise
 
     def enter(self) -> None:
         for tree in self._to_seal:
@@ -144,18 +165,23 @@ class Root:
             os.close(listing)
         names = names & {*step.names} if step.kind == Kind.KEEP else names - {*step.names}
         self.listings[step.target] = sorted(names)
-        copy = self._empty(folder)
-        for name in names:
-            with suppress(FileNotFoundError):  # removed since it was listed
-                mode = os.lstat(name, dir_fd=folder).st_mode
-                if stat.S_ISLNK(mode):
-                    os.symlink(os.readlink(name, dir_fd=folder), name, dir_fd=copy)
-                elif stat.S_ISDIR(mode) or stat.S_ISREG(mode):
-                    tree = linux.clone_tree(folder, name)
-                    create = make_folder if stat.S_ISDIR(mode) else _make_file
-                    _attach(tree, open_exactly(copy, name, create))
-                    os.close(tree)
+        _copy_entries(folder, names, self._empty(folder))
         os.close(folder)
+
+
+def _copy_entries(folder: int, names: Iterable[str], copy: int, attributes: int = 0) -> None:
+    for name in names:
+        with suppress(FileNotFoundError):  # removed since it was listed
+            mode = os.lstat(name, dir_fd=folder).st_mode
+            if stat.S_ISLNK(mode):
+                os.symlink(os.readlink(name, dir_fd=folder), name, dir_fd=copy)
+            elif stat.S_ISDIR(mode) or stat.S_ISREG(mode):
+                tree = linux.clone_tree(folder, name)
+                if attributes:
+                    linux.restrict(tree, attributes)
+                create = make_folder if stat.S_ISDIR(mode) else _make_file
+                _attach(tree, open_exactly(copy, name, create))
+                os.close(tree)
 
 
 def rebind(root: int, path: str, attributes: int) -> None:

@@ -26,30 +26,42 @@ class Entered(NamedTuple):
     """Why the sandbox owns root's files after all, if it does."""
 
 
-def enter_namespaces(steps: list[Step]) -> Entered:
-    """Afterwards this process has every capability inside, and its next child is process 1."""
-    shown = [step for step in steps if step.kind in (Kind.SHOW, Kind.LEND)]
-    still_root = ""
-    if os.geteuid() == 0:
-        try:
-            spare = _spare_id()
-            trees = _lend_trees(shown, spare)
-        except OSError as error:
-            # Inside another user namespace, "root" may be an ordinary user already.
-            still_root = str(error.strerror) if os.stat("/etc").st_uid == 0 else ""
-        else:
-            os.setgroups([])
-            linux.call("setns", _user_namespace(INSIDE_ID, INSIDE_ID, spare), _USER)
-            linux.call("unshare", _NAMESPACES)
-            os.setresgid(INSIDE_ID, INSIDE_ID, INSIDE_ID)
-            os.setresuid(INSIDE_ID, INSIDE_ID, INSIDE_ID)
-            return Entered(trees)
+def enter_namespaces(steps: list[Step], *, as_root: bool = False) -> Entered:
+    """Afterwards this process has every capability inside, and its next child is process 1.
+
+    With `as_root` its user is called root inside, and so keeps the capabilities across exec.
+    """
+    lent, spare = lend(steps)
+    if spare is not None:
+        inside = 0 if as_root else INSIDE_ID
+        os.setgroups([])
+        linux.call("setns", _user_namespace(inside, inside, spare), _USER)
+        linux.call("unshare", _NAMESPACES)
+        os.setresgid(inside, inside, inside)
+        os.setresuid(inside, inside, inside)
+        return lent
     uid, gid = os.geteuid(), os.getegid()
     linux.call("unshare", _USER | _NAMESPACES)
     linux.write_setting("/proc/self/setgroups", "deny")
-    linux.write_setting("/proc/self/uid_map", f"{uid or INSIDE_ID} {uid} 1")
-    linux.write_setting("/proc/self/gid_map", f"{gid or INSIDE_ID} {gid} 1")
-    return Entered({step: _tree(step) for step in shown}, still_root)
+    for table, own in (("uid_map", uid), ("gid_map", gid)):
+        linux.write_setting(f"/proc/self/{table}", f"{0 if as_root else own or INSIDE_ID} {own} 1")
+    return Entered(plain_trees(steps), lent.still_root)
+
+
+def lend(steps: list[Step]) -> tuple[Entered, int | None]:
+    """Root's trees, and the user to whom they are lent. For anyone else, none of either."""
+    if os.geteuid() != 0:
+        return Entered({}), None
+    try:
+        spare = _spare_id()
+        return Entered(_lend_trees(steps, spare)), spare
+    except OSError as error:
+        # Inside another user namespace, "root" may be an ordinary user already.
+        return Entered({}, str(error.strerror) if os.stat("/etc").st_uid == 0 else ""), None
+
+
+def plain_trees(steps: list[Step]) -> dict[Step, int]:
+    return {step: _tree(step) for step in steps if step.kind in (Kind.SHOW, Kind.LEND)}
 
 
 def open_exactly(folder: int, path: str, create: Callable[[int, str], None] | None = None) -> int:
@@ -93,7 +105,7 @@ def _tree(step: Step) -> int:
 
 
 def _lend_trees(steps: list[Step], spare: int) -> dict[Step, int]:
-    trees = {step: _tree(step) for step in steps}
+    trees = plain_trees(steps)
     mappings: dict[tuple[int, int], int] = {}
     for step, tree in trees.items():
         if step.kind == Kind.LEND:

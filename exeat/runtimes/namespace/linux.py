@@ -18,6 +18,8 @@ _NUMBERS = {
     "add_key": (248, 217),
     "capset": (126, 91),
     "chmod": (90, None),
+    "clone": (56, 220),
+    "clone3": (435, 435),
     "creat": (85, None),
     "fchmod": (91, 52),
     "fchmodat": (268, 53),
@@ -32,6 +34,7 @@ _NUMBERS = {
     "landlock_restrict_self": (446, 446),
     "mknod": (133, None),
     "mknodat": (259, 33),
+    "mount": (165, 40),
     "mount_setattr": (442, 442),
     "move_mount": (429, 429),
     "open": (2, None),
@@ -39,9 +42,12 @@ _NUMBERS = {
     "openat": (257, 56),
     "openat2": (437, 437),
     "pidfd_open": (434, 434),
+    "pidfd_send_signal": (424, 424),
     "pivot_root": (155, 41),
     "prctl": (157, 167),
     "request_key": (249, 218),
+    "setfsgid": (123, 152),
+    "setfsuid": (122, 151),
     "setns": (308, 268),
     "socket": (41, 198),
     "statx": (332, 291),
@@ -50,6 +56,7 @@ _NUMBERS = {
 }
 
 READ_ONLY, NO_SETUID, NO_DEVICES, _ID_MAPPED = 0x1, 0x2, 0x4, 0x100000
+FOLLOWER, SHARED = 1 << 19, 1 << 20  # MS_SLAVE and MS_SHARED
 HERE = -100  # AT_FDCWD
 
 _AT_SYMLINK_NOFOLLOW, _AT_EMPTY_PATH, _AT_RECURSIVE = 0x100, 0x1000, 0x8000
@@ -57,7 +64,7 @@ _OPEN_TREE_CLONE = 1
 _MOVE_MOUNT_EMPTY_PATHS = 0x44
 _FSCONFIG_SET_STRING, _FSCONFIG_CMD_CREATE = 1, 6
 _FS_CLOEXEC = 1
-_MS_PRIVATE = 1 << 18
+_MS_RECURSIVE, _MS_PRIVATE = 1 << 14, 1 << 18
 _MNT_DETACH = 2
 _STATX_ATTR_MOUNT_ROOT = 0x2000
 
@@ -106,6 +113,14 @@ def restrict(tree: int, attributes: int, *, recursive: bool = True, ids: int | N
     call("mount_setattr", tree, "", flags, request, len(request))
 
 
+def propagate(path: str, direction: int) -> None:
+    call("mount", 0, path, 0, _MS_RECURSIVE | direction, 0)
+
+
+def detach(path: str) -> None:
+    call("umount2", path, _MNT_DETACH)
+
+
 def attach(tree: int, target: int) -> None:
     call("move_mount", tree, "", target, "", _MOVE_MOUNT_EMPTY_PATHS)
 
@@ -123,7 +138,7 @@ def switch_root(root: int) -> None:
     """See pivot_root(2) on using "." twice. Nothing of the old root stays in the namespace."""
     os.fchdir(root)
     call("pivot_root", ".", ".")
-    call("umount2", ".", _MNT_DETACH)
+    detach(".")
     os.chdir("/")
 
 

@@ -24,8 +24,9 @@ _X32_CALLS = 0x40000000
 _LOAD, _IF_EQUAL, _IF_AT_LEAST, _IF_ANY_BIT, _RETURN = 0x20, 0x15, 0x35, 0x45, 0x06
 _ALLOW, _FAIL = 0x7FFF0000, 0x00050000
 
-# Keyrings have no namespace. A filter can't see what io_uring and openat2 are asked to do.
-_ABSENT = ("add_key", "keyctl", "request_key", "io_uring_setup", "openat2")
+# Keyrings have no namespace. A filter can't see what io_uring, openat2 and clone3 are asked to do.
+_ABSENT = ("add_key", "keyctl", "request_key", "io_uring_setup", "openat2", "clone3")
+_NEW_USER_NAMESPACE = 0x10000000
 # Other families, such as AF_VSOCK, ignore the network namespace.
 _FAMILIES = (socket.AF_UNIX, socket.AF_INET, socket.AF_INET6, socket.AF_NETLINK)
 # A set-user-ID file left in the working folder would be live on the host. Which argument is a mode:
@@ -42,15 +43,24 @@ def forbid_user_namespaces() -> None:
     linux.write_setting("/proc/sys/user/max_user_namespaces", "0")
 
 
-def drop_privileges(allowed_sockets: Iterable[str]) -> None:
+def drop_privileges(allowed_sockets: Iterable[str], user: int | None = None) -> None:
     with suppress(OSError):  # a kernel without keyrings
         linux.call("keyctl", _KEYCTL_JOIN_SESSION_KEYRING)
     with open("/proc/sys/kernel/cap_last_cap", "rb") as last:
         for capability in range(int(last.read()) + 1):
             linux.call("prctl", _PR_CAPBSET_DROP, capability)
+    if user is not None:
+        os.setgroups([])
+        os.setresgid(user, user, user)
+        os.setresuid(user, user, user)
     linux.call("prctl", _PR_SET_NO_NEW_PRIVS, 1)
     _refuse_host_sockets(allowed_sockets)
     linux.call("capset", struct.pack("Ii", _CAPABILITY_VERSION_3, 0), bytes(24))
+    filter_system_calls()
+
+
+def filter_system_calls() -> None:
+    linux.call("prctl", _PR_SET_NO_NEW_PRIVS, 1)
     # The command is the same user, and could otherwise trace this process or take its channel.
     linux.call("prctl", _PR_SET_DUMPABLE, 0)
     code = b"".join(_system_call_filter())
@@ -98,6 +108,9 @@ def _system_call_filter() -> list[bytes]:
     code += [do(_LOAD, 0), do(_IF_AT_LEAST, _X32_CALLS, 0, 1), absent]
     for name in _ABSENT:
         code += on(name, absent)
+    for name in ("clone", "unshare"):  # for a container, whose limit on them is the host's
+        refuse = do(_RETURN, _FAIL | errno.EPERM)
+        code += on(name, argument(0), do(_IF_ANY_BIT, _NEW_USER_NAMESPACE, 0, 1), refuse, allow)
     known = [do(_IF_EQUAL, family, len(_FAMILIES) - n) for n, family in enumerate(_FAMILIES)]
     code += on("socket", argument(0), *known, do(_RETURN, _FAIL | errno.EAFNOSUPPORT), allow)
     for name, position in _MODES.items():

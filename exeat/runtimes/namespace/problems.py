@@ -19,9 +19,9 @@ def unsupported_platform() -> ExeatError | None:
     if system.sysname == "Linux" and system.machine in ("x86_64", "aarch64"):
         return None
     return ExeatError(
-        f"the namespace runtime needs Linux on x86-64 or ARM64, not {system.sysname} on "
-        f"{system.machine}",
-        "use a Linux virtual machine, or put `exeat serve` in front of a sandbox of your own",
+        f"a sandbox needs Linux on x86-64 or ARM64, not {system.sysname} on {system.machine}",
+        "use a Linux virtual machine, or put `exeat serve` in front of a sandbox of your own; "
+        "`--runtime none` sets the proxy variables and enforces nothing",
     )
 
 
@@ -34,8 +34,10 @@ def explain(stage: str, number: int, reason: str, settings: Path = Path("/proc/s
 
     if stage == "hidden":
         return ExeatError(reason, "keep secrets outside the folders that a sandbox can write")
+    if stage == "container":
+        return ExeatError(reason, "the engine must be this machine's, and run as the same user")
     if number == errno.ENOSYS:
-        return ExeatError(reason, "the namespace runtime needs Linux 5.12 or later")
+        return ExeatError(reason, "a sandbox needs Linux 5.12 or later")
     if stage not in ("namespaces", "kernel folders") or number == errno.ENOENT:
         return ExeatError(reason)
     if setting("user.max_user_namespaces") == "0":

@@ -26,12 +26,32 @@ SHELL = "/bin/bash" if os.path.exists("/bin/bash") else "/bin/sh"
 PATIENCE = 60  # seconds, for the rest of a message
 
 # -I and -S: nothing is imported from the working folder, a variable or a .pth file.
-_KEEPER = (
-    *("-I", "-S", "-X", "utf8", "-c"),
-    "import sys; sys.path.append(sys.argv[1]); "
-    "from exeat.runtimes.namespace.keeper import main; main()",
-    str(Path(__file__).parents[3]),
-)
+PYTHON_OPTIONS = ("-I", "-S", "-X", "utf8", "-c")
+SOURCE = Path(__file__).parents[3]
+
+
+def entry_arguments(module: str, source: Path = SOURCE) -> list[str]:
+    """What makes a new interpreter run the `main` of one of exeat's modules."""
+    start = f"import sys; sys.path.append(sys.argv[1]); from {module} import main; main()"
+    return [*PYTHON_OPTIONS, start, str(source)]
+
+
+def try_out(
+    create: Callable[[SandboxSpec], "NamespaceSandbox"], argv: Sequence[str] = ()
+) -> list[ExeatError]:
+    """Builds an empty sandbox, which is the only sure test, and runs `argv` if there is one."""
+    try:
+        with (
+            tempfile.TemporaryDirectory() as home,
+            closing(create(SandboxSpec(real(home)))) as sandbox,
+        ):
+            for listener in sandbox.wait_until_ready():
+                listener.close()
+            if argv:
+                sandbox.check(argv)
+            return [ExeatError(warning) for warning in sandbox.warnings]
+    except ExeatError as error:
+        return [error]
 
 
 class NamespaceRuntime:
@@ -41,27 +61,20 @@ class NamespaceRuntime:
 
     @staticmethod
     def problems() -> list[ExeatError]:
-        """Builds an empty sandbox, which is the only sure test."""
-        try:
-            with (
-                tempfile.TemporaryDirectory() as home,
-                closing(NamespaceSandbox(SandboxSpec(real(home)))) as sandbox,
-            ):
-                for listener in sandbox.wait_until_ready():
-                    listener.close()
-                return [ExeatError(warning) for warning in sandbox.warnings]
-        except ExeatError as error:
-            return [error]
+        return try_out(NamespaceSandbox)
 
     def create(self, spec: SandboxSpec) -> "NamespaceSandbox":
         return NamespaceSandbox(spec)
 
 
 class NamespaceSandbox:
+    """Other runtimes extend it, with a keeper of their own and `orders` for that."""
+
+    keeper = "exeat.runtimes.namespace.keeper"
     door: socket.socket
     credential: str | None = None
 
-    def __init__(self, spec: SandboxSpec, view: View | None = None) -> None:
+    def __init__(self, spec: SandboxSpec, view: View | None = None, **orders: Any) -> None:
         if problem := unsupported_platform():
             raise problem
         self._spec = spec
@@ -74,7 +87,7 @@ class NamespaceSandbox:
         with theirs:
             # A new program and not a fork, so it has none of this process's memory or variables.
             self._keeper = subprocess.Popen(
-                [sys.executable, *_KEEPER],
+                [sys.executable, *entry_arguments(self.keeper)],
                 stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.PIPE,
@@ -93,15 +106,31 @@ class NamespaceSandbox:
         self._ids = (0, 0)
         self._listings: dict[str, list[str]] = {}
         self.warnings = self._view.warnings
-        self._send("build", steps=self._view.steps)
+        self._send("build", steps=self._view.steps, **orders)
 
     def wait_until_ready(self) -> list[socket.socket]:
         ready, (door, *descriptors) = self._receive()
         self.warnings += ready["warnings"]
         self._ids = (ready["uid"], ready["gid"])
         self._listings = ready["listings"]
+        if "init" in ready:  # a container engine's child, and not the keeper's
+            self.pid = ready["init"]
+            self._spec.enrol(self.pid)
         self.door = self._owned.enter_context(socket.socket(fileno=door))
         return [socket.socket(fileno=descriptor) for descriptor in descriptors]
+
+    def check(self, argv: Sequence[str]) -> None:
+        """Run a trivial command, and raise with its last words if it fails."""
+        with tempfile.TemporaryFile() as output:
+            self._send_command(Command(argv, {}, {}), dict.fromkeys(range(3), output.fileno()))
+            try:
+                code = self._receive()[0].get("code")
+            except TimeoutError:
+                code = "none in time"
+            output.seek(0)
+            if code != 0:
+                why = output.read().decode(errors="replace").strip().rpartition("\n")[2]
+                raise ExeatError(f"can't run a command: {why or f'status {code}'}")
 
     async def listeners(self) -> Listeners:
         await readable(self._channel.connection)
@@ -142,7 +171,7 @@ class NamespaceSandbox:
             raise ExeatError("the parent's sandbox has ended")
         view = sibling_view(self._view, self._listings, read_only=read_only)
         self._siblings = [each for each in self._siblings if not each._hung_up]
-        self._siblings.append(NamespaceSandbox(self._spec, view))
+        self._siblings.append(type(self)(self._spec, view))
         return self._siblings[-1]
 
     async def start(self, command: Command, pipes: Mapping[int, int]) -> int | None:
@@ -179,9 +208,10 @@ class NamespaceSandbox:
 
     def _send_command(self, command: Command, pipes: Mapping[int, int]) -> None:
         home = str(self._view.home)
-        own = {"HOME": home, "USER": USER, "LOGNAME": USER, "SHELL": SHELL}
+        shell = "/bin/sh" if self._spec.image else SHELL
+        own = {"HOME": home, "USER": USER, "LOGNAME": USER, "SHELL": shell}
         own["PWD"] = str(self._folder)
-        files = {**_etc_files(*self._ids, home), **command.files}
+        files = {**_etc_files(*self._ids, home, shell), **command.files}
         self._send(
             "run",
             list(pipes.values()),
@@ -216,11 +246,11 @@ class NamespaceSandbox:
         return message, descriptors
 
 
-def _etc_files(uid: int, gid: int, home: str) -> dict[Path, bytes]:
+def _etc_files(uid: int, gid: int, home: str, shell: str) -> dict[Path, bytes]:
     """The host's would name its users and hosts, and lead to services that aren't inside."""
     files = {
         "passwd": "root:x:0:0::/root:/bin/sh\n"
-        f"{USER}:x:{uid}:{gid}::{home}:{SHELL}\n"
+        f"{USER}:x:{uid}:{gid}::{home}:{shell}\n"
         "nobody:x:65534:65534::/:/bin/false\n",
         "group": f"root:x:0:\n{USER}:x:{gid}:\nnogroup:x:65534:\n",
         "hostname": "exeat\n",

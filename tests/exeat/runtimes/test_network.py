@@ -121,5 +121,5 @@ def test_without_nftables_there_is_a_warning_and_the_proxy_alone(monkeypatch):
     monkeypatch.setattr(network, "_install_rules", unsupported)
     monkeypatch.setattr(network, "_request", lambda *_, **__: pytest.fail("a route was added"))
     warnings = []
-    assert init._build_network(warnings) == ["door", "proxy"]
+    assert init.build_network(warnings) == ["door", "proxy"]
     assert "only clients that honour HTTPS_PROXY" in warnings[0]
