@@ -80,7 +80,8 @@ def _start(runsc: str, streams: dict[int, int]) -> int:
     """Returns the id of gVisor's kernel, which this process inherits as its child."""
     argv = [runsc, *_FLAGS, "run", "--detach", f"--bundle={_BUNDLE}", f"--pid-file={_BUNDLE}/pid"]
     actions = [(os.POSIX_SPAWN_DUP2, descriptor, n) for n, descriptor in streams.items()]
-    starter = os.posix_spawn(runsc, [*argv, "exeat"], {}, file_actions=actions, setsid=True)
+    # In a group of its own, or Ctrl-C would kill its file server.
+    starter = os.posix_spawn(runsc, [*argv, "exeat"], {}, file_actions=actions, setpgroup=0)
     if code := exit_code(os.waitpid(starter, 0)[1]):
         raise SetupError("engine", 0, f"runsc failed: {_last_error() or f'status {code}'}")
     with open(f"{_BUNDLE}/pid") as file:
