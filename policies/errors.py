@@ -34,6 +34,7 @@ class Code(StrEnum):
     HOST_MISMATCH = "host_mismatch", 400
     AMBIGUOUS_PATH = "ambiguous_path", 400
     UNINSPECTABLE_BODY = "uninspectable_body", 400
+    SEALED_TOKEN_REFUSED = "sealed_token_refused", 400
     CLIENT_TLS_FAILED = "client_tls_failed", 400
     CLIENT_CLOSED = "client_closed", 400
 
@@ -67,6 +68,8 @@ class Code(StrEnum):
     UPSTREAM_UNREACHABLE = "upstream_unreachable", 502
     UPSTREAM_TLS_FAILED = "upstream_tls_failed", 502
     UPSTREAM_PROTOCOL = "upstream_protocol", 502
+    UPSTREAM_LOGIN_FAILED = "upstream_login_failed", 502
+    SEALED_TOKEN_INVALID = "sealed_token_invalid", 502
     UPSTREAM_CLOSED = "upstream_closed", 502
     UNSCANNABLE_REPLY = "unscannable_reply", 502
     SECRET_ECHOED = "secret_echoed", 502

@@ -1,0 +1,1 @@
+"""The tokens of Fly.io's tokenizer, which a client holds sealed and sends with each request."""

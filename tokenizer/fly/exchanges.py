@@ -1,0 +1,129 @@
+"""The processors that trade a lasting credential for a token, which comes back sealed."""
+
+import json
+from datetime import datetime
+from functools import partial
+from typing import Any
+from urllib.parse import urlencode, urlsplit
+
+import jwt
+from cryptography.exceptions import UnsupportedAlgorithm
+from cryptography.hazmat.primitives.asymmetric import ec, ed25519, rsa
+from cryptography.hazmat.primitives.serialization import load_pem_private_key
+
+from tokenizer.fly.draft import Base64, Draft, Parameters, Processor, invalid
+
+MAX_RSA_BITS = 4096  # anyone can seal a key, and a large one takes seconds to sign with
+MAX_PEM = 4096
+USUAL_LIFE = 3600  # seconds, where a reply does not say
+
+GOOGLE = "https://oauth2.googleapis.com/token"
+GITHUB = "https://api.github.com/app/installations/{installation_id}/access_tokens"
+
+_CURVES = {"secp256r1": "ES256", "secp384r1": "ES384", "secp521r1": "ES512"}
+
+
+class _Exchange(Processor):
+    def reads_body(self, parameters: Parameters) -> bool:
+        return True  # to discard it
+
+
+class JwtBearer(_Exchange):
+    """RFC 7523."""
+
+    private_key: Base64
+    email: str
+    sub: str = ""
+    scopes: str = ""
+    token_url: str = ""
+
+    def apply(self, draft: Draft, parameters: Parameters) -> None:
+        now = int(draft.now)
+        claims = {
+            "iss": self.email,
+            "scope": parameters.get("scopes", self.scopes),
+            "aud": self.token_url or GOOGLE,
+            "iat": now,
+            "exp": now + 3600,
+        }
+        if subject := parameters.get("sub", self.sub):
+            claims["sub"] = subject
+        assertion = draft.hide(_signed(claims, self.private_key))
+        _ask(draft, grant_type="urn:ietf:params:oauth:grant-type:jwt-bearer", assertion=assertion)
+
+
+class ClientCredentials(_Exchange):
+    """RFC 6749 section 4.4."""
+
+    client_id: str
+    client_secret: str
+    token_url: str = ""
+    scopes: str = ""
+
+    def apply(self, draft: Draft, parameters: Parameters) -> None:
+        _ask(
+            draft,
+            grant_type="client_credentials",
+            client_id=self.client_id,
+            client_secret=draft.hide(self.client_secret),
+            scope=self.scopes,
+        )
+
+
+class GitHubApp(_Exchange):
+    private_key: Base64
+    app_id: str
+    installation_id: str
+    token_url: str = ""
+
+    def path(self) -> str:
+        url = (self.token_url or GITHUB).replace("{installation_id}", self.installation_id)
+        return urlsplit(url).path
+
+    def apply(self, draft: Draft, parameters: Parameters) -> None:
+        claims = {"iss": self.app_id, "iat": int(draft.now), "exp": int(draft.now) + 600}
+        signed = draft.hide(_signed(claims, self.private_key, rsa_only=True))
+        draft.set("Authorization", b"Bearer " + signed)
+        draft.set("Accept", b"application/vnd.github+json")
+        draft.drop("Content-Type")
+        draft.set_body(b"")
+        draft.reseal = partial(_installation_token, draft.now)
+
+
+def _ask(draft: Draft, **form: str | bytes) -> None:
+    draft.set("Content-Type", b"application/x-www-form-urlencoded")
+    draft.set_body(urlencode({name: value for name, value in form.items() if value}).encode())
+    draft.reseal = _access_token
+
+
+def _access_token(reply: bytes) -> tuple[dict[str, Any], int]:
+    fields = json.loads(reply)
+    life = int(fields.get("expires_in") or USUAL_LIFE)
+    return {"inject_processor": {"token": fields["access_token"]}}, life
+
+
+def _installation_token(now: float, reply: bytes) -> tuple[dict[str, Any], int]:
+    fields = json.loads(reply)
+    end = fields.get("expires_at")
+    life = int(datetime.fromisoformat(end).timestamp() - now) if end else 0
+    token = {
+        "inject_processor": {"token": fields["token"], "fmt": "token %s"},
+        "allowed_hosts": ["api.github.com"],
+        "allowed_host_pattern": None,
+    }
+    return token, life if life > 0 else USUAL_LIFE
+
+
+def _signed(claims: dict[str, Any], pem: bytes, *, rsa_only: bool = False) -> str:
+    try:
+        key = load_pem_private_key(pem, None) if len(pem) <= MAX_PEM else None
+    except (ValueError, TypeError, UnsupportedAlgorithm):
+        key = None
+    if isinstance(key, rsa.RSAPrivateKey) and key.key_size <= MAX_RSA_BITS:
+        return jwt.encode(claims, key, "RS256")
+    if isinstance(key, ec.EllipticCurvePrivateKey) and key.curve.name in _CURVES and not rsa_only:
+        return jwt.encode(claims, key, _CURVES[key.curve.name])
+    if isinstance(key, ed25519.Ed25519PrivateKey) and not rsa_only:
+        return jwt.encode(claims, key, "EdDSA")
+    kinds = "" if rsa_only else "ECDSA, Ed25519, or "
+    raise invalid(f"its private_key is not PEM for {kinds}RSA of up to {MAX_RSA_BITS} bits")
