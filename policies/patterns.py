@@ -62,7 +62,18 @@ def covers(wide: str, narrow: str) -> bool:
 
 
 def _covers(segment: str, part: str) -> bool:
-    return part != "**" and re.fullmatch(_segment_regex(segment), part) is not None
+    """With no regular expression: an agent may write both, and Python's would backtrack."""
+    if "*" not in segment:
+        return segment == part
+    first, *middle, last = segment.split("*")
+    if part == "**" or (segment == "*" and not part):
+        return False
+    at = len(first)
+    for literal in middle:
+        if (at := part.find(literal, at)) < 0:
+            return False
+        at += len(literal)
+    return part.startswith(first) and part[at:].endswith(last)
 
 
 def _regex(pattern: str) -> str:

@@ -11,7 +11,7 @@ from broker.interface import Broker
 from broker.leases import Payer
 from broker.minting import Held, check_delegation, extend
 from exeat.config import Config
-from exeat.desk.orders import Order, claimed
+from exeat.desk.orders import Order, check_cost, claimed
 from exeat.placement import require_floor
 from exeat.terminal import note
 from policies.errors import Code, ExeatError, Refusal
@@ -142,6 +142,8 @@ class Family:
         grant = _grant(order, parent, above, config)
         if order.keys:
             wanted = claimed(grant, above.chain.links[-1].grant)
+            delegated = above.chain.links[len(self.root.held.chain.links) :]
+            check_cost(wanted, (link.grant for link in delegated))
             check_delegation(above.chain, config.agents, order.name, wanted, order.ttl, now)
         lives = [order.ttl, None if order.keys else config.agents[order.name].ttl]
         ttl = min((life for life in lives if life is not None), default=None)

@@ -1,7 +1,7 @@
 """A parent's request for a sub-agent. An agent wrote it, so its size and cost are bounded."""
 
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -13,6 +13,7 @@ from policies.units import parse_duration
 
 MAX_BYTES = 64 * 1024
 MAX_CLAIMS = 2000  # pairs of a method and a path, or of a repository and a ref
+MAX_COMPARISONS = 2_000_000  # of a grant's parts with those of the sub-agents above it
 
 
 @dataclass(frozen=True, slots=True)
@@ -83,6 +84,18 @@ def claimed(grant: Grant, parent: Grant) -> Grant:
         reason = f"a grant may name {MAX_CLAIMS} pairs of method and path, or of repository and ref"
         raise malformed(reason, "use patterns")
     return grant.model_copy(update={"allow": rules})
+
+
+def check_cost(grant: Grant, above: Iterable[Grant]) -> None:
+    """Grants are compared part by part, on the loop that serves every request."""
+    if _parts(grant) * sum(map(_parts, above)) > MAX_COMPARISONS:
+        reason = "this grant and those of the sub-agents above it are too large to compare"
+        raise malformed(reason, "use patterns, or allow: inherit")
+
+
+def _parts(grant: Grant) -> int:
+    texts = ((rule, rule.model_dump_json(exclude_defaults=True)) for rule in grant.allow)
+    return sum(len(r.methods or "*") * (1 + text.count(",") + text.count("/")) for r, text in texts)
 
 
 def malformed(reason: str, hint: str = "") -> Refusal:

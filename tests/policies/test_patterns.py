@@ -74,3 +74,9 @@ def test_a_pattern_covers_another_only_if_it_matches_all_that_the_other_does():
 def test_a_bad_pattern_says_why(pattern, why):
     with pytest.raises(ValueError, match=re.escape(why)):
         check_pattern(pattern)
+
+
+def test_comparing_two_patterns_does_not_backtrack():
+    wide = check_pattern("/" + "a*" * MAX_WILDCARDS + "b")  # a sub-agent's parent may write both
+    assert not covers(wide, "/" + "a" * 1000)
+    assert covers(wide, "/" + "a" * 1000 + "b")

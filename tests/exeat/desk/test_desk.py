@@ -210,3 +210,14 @@ def test_a_sub_agent_is_renewed_with_its_parent(tmp_path, ca, api):
         child = lead.delegate("lasting")
         time.sleep(4)
         assert child.get() == "ok"
+
+
+def test_an_agent_cannot_stall_the_launcher_with_two_large_grants(lead, api):
+    def rules(ends):
+        return [rule(api) | {"paths": [f"/repos/{n}/{end}" for end in ends]} for n in range(20)]
+
+    large = lead.delegate("large", allow=rules(range(100)))
+    answer = large.order("larger", allow=rules(range(100, 200)))
+    assert (answer.status_code, "too large to compare" in answer.text) == (400, True)
+    assert large.order("small", allow=rules([1])).status_code == 201
+    assert large.order("same").status_code == 201
