@@ -5,7 +5,6 @@ import re
 import site
 import sys
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
 from pathlib import Path
 
 from exeat.config import Config, load
@@ -127,10 +126,12 @@ def _secret_paths(config: Config, home: Path, environ: Mapping[str, str]) -> dic
     secrets = list(config.secrets.items())
     if config.path != DEFAULT_FILE.absolute() and os.path.isfile(DEFAULT_FILE):
         # This run doesn't use the folder's own configuration, but its secrets are still secrets.
-        with suppress(ExeatError):
-            for name, secret in load(DEFAULT_FILE).secrets.items():
-                if secret.source_file and os.path.isfile(secret.source_file):
-                    secrets.append((name, secret))
+        try:
+            own = load(DEFAULT_FILE).secrets
+        except ExeatError:
+            reason = f"{DEFAULT_FILE} can't be loaded, and may name secrets that must be hidden"
+            raise ExeatError(reason, "correct it, or move it aside") from None
+        secrets += [(n, s) for n, s in own.items() if os.path.isfile(s.source_file or "")]
     for name, secret in secrets:
         if secret.source_file:
             paths[secret.source_file] = f"the source of the secret {name}"

@@ -134,3 +134,9 @@ def test_a_link_that_a_sandbox_made_does_not_choose_the_working_folder(top, monk
         sandbox_spec(Config("p"), "lead", (), top / "state", environ)
     environ["PWD"] = str(top / "data")
     assert sandbox_spec(Config("p"), "lead", (), top / "state", environ).workspace
+
+
+def test_a_mistake_in_the_folders_configuration_does_not_uncover_its_secrets(top):
+    (top / "work/exeat.yaml").write_text(CONFIG + "typo: 1\n")
+    with pytest.raises(ExeatError, match="may name secrets"):
+        spec(top, config=Config.ad_hoc(["a.test"]))
