@@ -69,7 +69,7 @@ def place(
     if named := runtime or chosen.runtime:
         found = find_runtime(named)
     else:
-        floor, wanted = getattr(config.isolation, chain.trust), chosen.isolation_level or "process"
+        floor, wanted = _floor(config, chain), chosen.isolation_level or "process"
         needed = max(floor, wanted, key=_LEVELS.index)
         why = f"{chain.path} is {chain.trust}, so it" if needed == floor else "this sandbox"
         found = _lightest(needed, image, why)
@@ -104,7 +104,7 @@ def default_profile(config: Config, chain: Chain) -> str | None:
 
 
 def require_floor(config: Config, chain: Chain, isolation: str, what: str) -> None:
-    if _is_below(isolation, floor := getattr(config.isolation, chain.trust)):
+    if _is_below(isolation, floor := _floor(config, chain)):
         confirm = "confirm its identity, " if chain.trust == "unverified" else ""
         raise Refusal(
             Code.DELEGATION_REFUSED,
@@ -113,6 +113,11 @@ def require_floor(config: Config, chain: Chain, isolation: str, what: str) -> No
             f"start it with `exeat run` on a stronger runtime, {confirm}"
             f"or lower isolation.{chain.trust} in the configuration",
         )
+
+
+def _floor(config: Config, chain: Chain) -> str:
+    """Being unverified never earns a lighter sandbox."""
+    return max(config.isolation.verified, getattr(config.isolation, chain.trust), key=_LEVELS.index)
 
 
 def _level(runtime: Runtime) -> str:

@@ -1,5 +1,6 @@
 """Real sandboxes that use CPU time and memory, under real cgroups where this user has them."""
 
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -9,7 +10,7 @@ import pytest
 from broker.accounts import list_accounts
 from broker.audit import journal_records
 from exeat.cost.cgroups import PREFIX
-from exeat.cost.hierarchies import CONTROLLERS, usable_folders
+from exeat.cost.hierarchies import CONTROLLERS, own_folders, usable_folders
 from exeat.cost.processes import ProcessTable
 from tests.support.programs import wait_until
 from tests.support.serve import EXEAT, Project
@@ -20,9 +21,10 @@ needs_cgroups = pytest.mark.skipif(
 )
 
 SPIN = "while :; do :; done"
-# `exeat`, for a user who may make no cgroup.
-WITHOUT_CGROUPS = (
-    "import runpy, exeat.cost.hierarchies as h; h.usable_folders = dict; "
+# `exeat`, for a user who may make cgroups only in these folders.
+WITH_CGROUPS = (
+    "import runpy, pathlib, exeat.cost.hierarchies as h; "
+    "h.usable_folders = lambda: {{k: pathlib.Path(v) for k, v in {}.items()}}; "
     "runpy.run_module('exeat', run_name='__main__')"
 )
 
@@ -31,9 +33,9 @@ def run(project, agent, script, *options):
     return project.exeat("run", "--agent", agent, *options, "--", "sh", "-c", script)
 
 
-def run_without_cgroups(project, agent, script):
+def run_with_cgroups(folders, project, agent, script):
     words = project.command("run", "--agent", agent, "--", "sh", "-c", script)[len(EXEAT) :]
-    command = [sys.executable, "-c", WITHOUT_CGROUPS, *words]
+    command = [sys.executable, "-c", WITH_CGROUPS.format(folders), *words]
     options = {"cwd": project.work, "env": project.env, "stdin": subprocess.DEVNULL}
     return subprocess.run(command, capture_output=True, text=True, timeout=60, **options)
 
@@ -82,7 +84,7 @@ def test_with_no_cgroups_processes_are_counted_and_a_limit_is_refused(tmp_path):
     prices = {"cpu_second": 2, "memory_hour": 3}
     project = Project(tmp_path, {"agents": agents, "profiles": profiles, "prices": prices})
 
-    done = run_without_cgroups(project, "lead", "while :; do sh -c :; done")
+    done = run_with_cgroups({}, project, "lead", "while :; do sh -c :; done")
     assert done.returncode == 123, done.stderr
     record = usage(project)["lead"]
     assert record["measured_by"] == "processes"
@@ -90,10 +92,25 @@ def test_with_no_cgroups_processes_are_counted_and_a_limit_is_refused(tmp_path):
     priced = 2 * record["cpu_seconds"] + 3 * record["memory_hours"]
     assert 1 <= record["cost"] == pytest.approx(priced, abs=1e-5)
 
-    refused = run_without_cgroups(project, "boxed", "echo started")
+    refused = run_with_cgroups({}, project, "boxed", "echo started")
     assert (refused.returncode, refused.stdout) == (2, "")
     assert "the limit on memory needs a cgroup" in refused.stderr
     assert "Delegate=yes" in refused.stderr
+
+
+def test_version_2_measures_even_with_no_controller(tmp_path):
+    texts = (Path("/proc/self", name).read_text() for name in ("cgroup", "mountinfo"))
+    unified = own_folders(*texts).get("")
+    if not (unified and os.access(unified, os.W_OK)) or "memory" in (
+        (unified / "cgroup.controllers").read_text()
+    ):
+        pytest.skip("there is no bare version 2 hierarchy for this user")
+    project = Project(tmp_path, {"agents": {"lead": {"budget": {"cpu_seconds": 0.3}}}})
+
+    done = run_with_cgroups({"cpuacct": str(unified)}, project, "lead", SPIN)
+    assert done.returncode == 123, done.stderr
+    record = usage(project)["lead"]
+    assert (record["measured_by"], record["memory_hours"] > 0) == ("cgroups", True)
 
 
 def test_a_cap_on_cost_needs_prices(tmp_path):
