@@ -10,6 +10,7 @@ from policies.errors import Code, Refusal
 from policies.grants import AllowRule
 from policies.hosts import Endpoint
 from policies.policy import Judge
+from tokenizer.context import Holder
 from tokenizer.placeholders import Placeholders
 
 if TYPE_CHECKING:
@@ -53,6 +54,13 @@ class Tally:
     count: int = 0
 
 
+def holder_of(chain: Chain, sandbox: str) -> Holder:
+    grants = tuple(link.grant for link in chain.links)
+    return Holder(
+        sandbox, chain.issuer, chain.project, chain.path, chain.assigned, grants, chain.secrets
+    )
+
+
 class Caller:
     """One agent in one sandbox. It has a standing once a sidecar serves it."""
 
@@ -62,6 +70,7 @@ class Caller:
         self, sandbox: str, chain: Chain, placeholders: Placeholders, launched_by: str, runtime: str
     ) -> None:
         self.sandbox = sandbox
+        self.holder = placeholders.holder = placeholders.holder or holder_of(chain, sandbox)
         self.chain = chain
         self.placeholders = placeholders
         self.launched_by = launched_by
@@ -70,6 +79,17 @@ class Caller:
         self.refused = 0  # all refusals, including those that found `refusals` full
         self.recent: deque[Refusal] = deque(maxlen=MAX_RECENT)
         self._tallies: dict[tuple[Code, str, str], Tally] = {}
+
+    @property
+    def chain(self) -> Chain:
+        return self._chain
+
+    @chain.setter
+    def chain(self, chain: Chain) -> None:
+        self._chain = chain
+        self.holder.grants = tuple(link.grant for link in chain.links)
+        self.holder.assigned, self.holder.secrets = chain.assigned, chain.secrets
+        self.holder.ended = False  # an expired chain may be renewed
 
     @property
     def refusals(self) -> list[Tally]:

@@ -96,11 +96,7 @@ class Dialler:
             async with asyncio.timeout(self._timeout):
                 stream, address = await self._first_to_answer(route)
                 if route.tls:
-                    context = self._proxied_tls if self._proxied(route.endpoint) else self._tls
-                    context.set_alpn_protocols(alpn)  # copied before anything else can run
-                    await stream.start_tls(
-                        context, server_hostname=route.endpoint.host, session=session
-                    )
+                    await self._start_tls(stream, route, alpn, session)
             return stream, address
         except BaseException as error:
             if stream:
@@ -108,6 +104,21 @@ class Dialler:
             if isinstance(error, OSError):
                 raise _failure(str(route.endpoint), error) from None
             raise
+
+    async def secure(self, stream: Stream, route: Route, alpn: Sequence[str] = ()) -> None:
+        """Verified TLS on a connection that began without it, as PostgreSQL's does."""
+        try:
+            async with asyncio.timeout(self._timeout):
+                await self._start_tls(stream, route, alpn, None)
+        except OSError as error:
+            raise _failure(str(route.endpoint), error) from None
+
+    async def _start_tls(
+        self, stream: Stream, route: Route, alpn: Sequence[str], session: ssl.SSLSession | None
+    ) -> None:
+        context = self._proxied_tls if self._proxied(route.endpoint) else self._tls
+        context.set_alpn_protocols(alpn)  # copied before anything else can run
+        await stream.start_tls(context, server_hostname=route.endpoint.host, session=session)
 
     async def _first_to_answer(self, route: Route) -> tuple[Stream, str]:
         connect = self._through_proxy if self._proxied(route.endpoint) else connect_to

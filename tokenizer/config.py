@@ -6,16 +6,29 @@ No message here quotes what was written: the commonest mistake is to paste the s
 import math
 import re
 import string
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from functools import lru_cache
 from pathlib import Path
-from typing import Annotated, Self
+from typing import Annotated, Any, ClassVar, Self
 
-from pydantic import AfterValidator, ConfigDict, Field, ValidationInfo, model_validator
+from pydantic import (
+    AfterValidator,
+    ConfigDict,
+    Field,
+    ModelWrapValidatorHandler,
+    ValidationInfo,
+    model_validator,
+)
 
 from policies.hosts import Endpoint, HostPattern
 from policies.model import ONE_OR_MANY, Model, Seconds
-from tokenizer.secret import MAX_SECRET
+from tokenizer.catalogue import SOURCES, kind_named, source_named
+from tokenizer.context import Context, Holder
+from tokenizer.draft import Draft
+from tokenizer.material import Material
+from tokenizer.presets import apply_preset
+from tokenizer.secret import MAX_SECRET, Secret, unavailable
+from tokenizer.sources import check_variable
 
 MIN_PLACEHOLDER_BITS = 64
 
@@ -31,7 +44,6 @@ ALPHABETS = {
     "base64url": string.digits + string.ascii_letters,
 }
 
-_VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]{0,127}")
 _HEADER = re.compile(r"[A-Za-z0-9!#$%&'*+.^_`|~-]{1,128}")  # RFC 9110 section 5.6.2
 _NOT_FOR_SECRETS = re.compile(
     r"host|connection|keep-alive|upgrade|te|trailer|expect|transfer-encoding|http2-settings"
@@ -42,40 +54,13 @@ _NOT_FOR_SECRETS = re.compile(
 
 def _source(text: str, info: ValidationInfo) -> str:
     kind, _, rest = (part.strip() for part in text.partition(":"))
-    if kind not in ("env", "file", "vault") or not rest or not rest.isprintable():
+    if kind not in SOURCES or not rest or not rest.isprintable():
         raise ValueError(
             "a source says where the secret is kept, and is never the secret itself; "
-            "write env:NAME, file:PATH or vault:PATH#FIELD"
+            "write env:NAME, file:PATH, vault:PATH#FIELD or what exeat seal prints"
         )
-    if kind == "env":
-        _variable(rest)
-    elif kind == "file":
-        folder: Path = (info.context or {}).get("folder") or Path.cwd()
-        try:
-            rest = str((folder / Path(rest).expanduser()).absolute())
-        except RuntimeError:
-            raise ValueError("the path starts with ~ and the name of an unknown user") from None
-    else:
-        rest = "#".join(split_vault_source(rest))
-    return f"{kind}:{rest}"
-
-
-def split_vault_source(text: str) -> tuple[str, str]:
-    """The path and the field of `PATH#FIELD`."""
-    path, _, field = text.partition("#")
-    path = path.strip("/")
-    if not path or not field:
-        raise ValueError("write a Vault source with its field, like vault:secret/github#token")
-    # hvac collapses dot segments, so the path that was reviewed would not be the path read.
-    if {"", ".", ".."} & set(path.split("/")) or re.search(r"[%?\\]", path):
-        raise ValueError("a Vault path may hold no empty, . or .. segment, and no %, ? or \\")
-    return path, field
-
-
-def _variable(text: str) -> str:
-    if not _VARIABLE.fullmatch(text):
-        raise ValueError("write the name of a variable, like GITHUB_TOKEN, with no $ or value")
-    return text
+    folder: Path = (info.context or {}).get("folder") or Path.cwd()
+    return f"{kind}:{source_named(kind).check(rest, folder)}"
 
 
 def _host(text: str) -> str:
@@ -93,6 +78,13 @@ def _host(text: str) -> str:
 @lru_cache(maxsize=1024)
 def _patterns(hosts: tuple[str, ...]) -> tuple[HostPattern, ...]:
     return tuple(map(HostPattern.parse, hosts))
+
+
+def binds(hosts: tuple[str, ...], endpoint: Endpoint) -> bool:
+    return any(
+        pattern.matches(endpoint.host) and (pattern.port or 443) == endpoint.port
+        for pattern in _patterns(hosts)
+    )
 
 
 def _header(text: str) -> str:
@@ -121,6 +113,14 @@ def _alphabet(text: str) -> str:
     return text
 
 
+SourceText = Annotated[str, AfterValidator(_source)]
+Variable = Annotated[str, AfterValidator(check_variable)]
+HeaderName = Annotated[str, AfterValidator(_header)]
+HeaderNames = Annotated[tuple[HeaderName, ...], ONE_OR_MANY]
+FieldNames = Annotated[tuple[Annotated[str, AfterValidator(_parameter)], ...], ONE_OR_MANY]
+Hosts = Annotated[tuple[Annotated[str, AfterValidator(_host)], ...], ONE_OR_MANY]
+
+
 class Shape(Model):
     """What a placeholder looks like. `length` counts the prefix."""
 
@@ -143,30 +143,97 @@ def least_length(prefix: str, alphabet: str) -> int:
 
 
 class SecretConfig(Model):
-    """Where a secret comes from, and the only places that it may go."""
+    """Where a secret comes from, and the only places that it may go.
+
+    As it stands, this is a static token. Every other kind of credential is a subclass, which adds
+    its own keys as fields and overrides some of the methods under "What a kind may change".
+    """
 
     model_config = ConfigDict(hide_input_in_errors=True)
 
-    source: Annotated[str, AfterValidator(_source)]
-    env: Annotated[str, AfterValidator(_variable)]
-    hosts: Annotated[tuple[Annotated[str, AfterValidator(_host)], ...], ONE_OR_MANY]
-    headers: Annotated[tuple[Annotated[str, AfterValidator(_header)], ...], ONE_OR_MANY] = (
-        "Authorization",
-    )
-    query: Annotated[tuple[Annotated[str, AfterValidator(_parameter)], ...], ONE_OR_MANY] = ()
+    ambient: ClassVar[bool] = False
+    """It has no placeholder, and goes with every request that its agents make to its hosts."""
+    login: ClassVar[bool] = False
+    """Its placeholder is the password of a protocol other than HTTP."""
+    public: ClassVar[tuple[str, ...]] = ()
+    """The derived fields that are not scrubbed from replies."""
+
+    kind: str = "token"
+    preset: str | None = None  # applied, and taken out, before the other keys are read
+    source: SourceText
+    env: Variable
+    hosts: Hosts
+    headers: HeaderNames = ("Authorization",)
+    query: FieldNames = ()
     git: bool = False
     shape: Shape | None = None
     refresh: Seconds = 5
+
+    # What a kind may change.
+
+    def variables(self, placeholder: str) -> dict[str, str]:
+        """What the sandbox is given. The names must not depend on the placeholder."""
+        return {self.env: placeholder} if self.env else {}
+
+    def scope(self, holder: Holder) -> Hashable:
+        """Holders for which this is equal share what `derive` makes."""
+        return None
+
+    def derive(self, material: Material, context: Context) -> Material:
+        """The credential, from what the source holds. It may block, and raises `Refusal`.
+
+        Called again when the source changes, and when half of the result's lifetime has passed.
+        """
+        if not material.value and material.fields:
+            raise unavailable("its source has several fields", "name one, like #token")
+        return Material(material.value)
+
+    async def apply(self, secret: Secret, draft: Draft) -> None:
+        """Sign or edit a request that is allowed and recorded. It must not block."""
+
+    # The rest is the same for all.
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _as_its_kind(
+        cls, keys: Any, handler: ModelWrapValidatorHandler[Self], info: ValidationInfo
+    ) -> "SecretConfig":
+        if cls is not SecretConfig or not isinstance(keys, dict):
+            return handler(keys)
+        keys = apply_preset(keys)
+        kind = kind_named(str(keys.get("kind", "token")))
+        if not (isinstance(kind, type) and issubclass(kind, SecretConfig)):
+            raise ValueError("this kind is not a subclass of exeat.CredentialKind")
+        return handler(keys) if kind is cls else kind.model_validate(keys, context=info.context)
 
     @model_validator(mode="after")
     def _has_somewhere_to_go(self) -> Self:
         if not self.hosts:
             raise ValueError("a secret needs the hosts that may receive it")
-        if not self.headers and not self.query:
+        if not (self.headers or self.query or self.ambient or self.login):
             raise ValueError("a secret needs a place in the request; fill headers or query")
         if self.git and "authorization" not in map(str.lower, self.headers):
             raise ValueError("git sends its token in Authorization; add that to headers")
         return self
+
+    @property
+    def acts(self) -> bool:
+        return type(self).apply is not SecretConfig.apply
+
+    @property
+    def is_scoped(self) -> bool:
+        scheme, _, locator = self.source.partition(":")
+        return type(self).scope is not SecretConfig.scope or source_named(scheme).is_scoped(locator)
+
+    @property
+    def recipe(self) -> object:
+        """All that its value depends on."""
+        return (self.source, self.refresh) if type(self) is SecretConfig else self
+
+    @property
+    def shown_source(self) -> str:
+        scheme, _, locator = self.source.partition(":")
+        return f"{scheme}:{source_named(scheme).shown(locator)}"
 
     @property
     def source_file(self) -> Path | None:
@@ -183,10 +250,7 @@ class SecretConfig(Model):
         return _patterns(self.hosts)
 
     def is_bound_to(self, endpoint: Endpoint) -> bool:
-        return any(
-            pattern.matches(endpoint.host) and (pattern.port or 443) == endpoint.port
-            for pattern in self.patterns
-        )
+        return binds(self.hosts, endpoint)
 
 
 def vault_token_file(environ: Mapping[str, str]) -> Path:

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, field
 
 from policies.hosts import Endpoint
@@ -42,6 +42,10 @@ class Found:
     """Whether this endpoint has a brokered secret, and the request has some other credential."""
     headers: Mapping[Header, Credential] = field(default_factory=dict, repr=False)
     parameters: Mapping[bytes, Credential] = field(default_factory=dict, repr=False)
+    acting: tuple[tuple[str, SecretConfig], ...] = ()
+    """Of `secrets`, those whose kind signs or edits the request."""
+    brokered: bool = False
+    """Whether this endpoint has a brokered secret."""
 
 
 class Finder:
@@ -55,10 +59,18 @@ class Finder:
         configs: Mapping[str, SecretConfig],
         placeholders: Mapping[str, str],
         withdrawn: Mapping[str, SecretConfig],
+        granted: Container[str] | None = None,
     ) -> None:
         self.configs = configs
+        self.granted = granted
+        self._ambient = [
+            name
+            for name, config in configs.items()
+            if config.ambient and name in placeholders and (granted is None or name in granted)
+        ]
         self._reader = CredentialReader(placeholders)
-        known = {**withdrawn, **configs}.items()
+        self._known = {**withdrawn, **configs}
+        known = self._known.items()
         self._by_header = _index((h.lower(), name) for name, c in known for h in c.headers)
         self._by_parameter = _index((p, name) for name, c in known for p in c.query)
         self._headers = WELL_KNOWN_HEADERS.union(map(fold, self._by_header))
@@ -82,6 +94,13 @@ class Finder:
                 self._remembered[key] = found
         return found
 
+    def find_login(self, endpoint: Endpoint, password: bytes) -> Found:
+        """For a tunnel. The placeholder of a secret that is no login is misused in one."""
+        names = self._reader.read(password, frozenset(self._known)).names
+        bound = [n for n, c in self.configs.items() if c.login and c.is_bound_to(endpoint)]
+        misused = tuple(name for name in names if name not in bound)
+        return Found(names, misused, foreign=bool(password and bound and not names))
+
     def _watched_pairs(self, query: bytes) -> list[bytes]:
         watched, pairs = self._parameters, query.split(b"&")
         if _ODD_NAME.search(query):
@@ -97,14 +116,19 @@ class Finder:
             in_query[pair] = read(unescape(value), self._by_parameter.get(unescape(name), _NOBODY))
 
         credentials = (*in_headers.values(), *in_query.values())
-        secrets = sorted({name for credential in credentials for name in credential.names})
         bound = {name: c for name, c in self.configs.items() if c.is_bound_to(endpoint)}
+        named = {name for credential in credentials for name in credential.names}
+        secrets = sorted(named.union(name for name in self._ambient if name in bound))
+        # An ambient secret stands beside whatever else a request logs in with.
+        brokered = [config for config in bound.values() if not config.ambient]
         return Found(
             tuple(secrets),
             tuple(name for name in secrets if name not in bound),
-            bool(bound) and self._has_foreign(list(bound.values()), in_headers, pairs),
+            bool(brokered) and self._has_foreign(brokered, in_headers, pairs),
             {header: c for header, c in in_headers.items() if c.names},
             {pair: c for pair, c in in_query.items() if c.names},
+            tuple((name, bound[name]) for name in secrets if name in bound and bound[name].acts),
+            bool(brokered),
         )
 
     def _has_foreign(

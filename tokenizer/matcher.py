@@ -26,8 +26,7 @@ class Matcher:
             self._database = hyperscan.Database()
             # Literals that share an id take quadratic time to compile.
             self._database.compile(pieces, ids=list(range(len(pieces))), literal=True)
-            unusual = set(b"".join(pieces).translate(None, _TOKEN))
-            self._characters = _TOKEN + b"".join(k for k in _OTHER_KINDS if unusual & set(k))
+            self._characters = _characters_like(pieces)
 
     def spans(self, data: bytes) -> list[Span]:
         """Every match, overlapping ones included."""
@@ -44,6 +43,28 @@ class Matcher:
         """
         end = data[1 - MAX_LITERAL :]
         return len(end) - len(end.rstrip(self._characters))
+
+
+class Widened(Matcher):
+    """Another matcher and a few more literals, each of which costs a pass over the data."""
+
+    def __init__(self, base: Matcher, literals: Iterable[bytes]) -> None:
+        self.base = base
+        self._pieces = [piece for literal in literals for piece in _pieces(literal)]
+        self._characters = base._characters + _characters_like(self._pieces)
+
+    def spans(self, data: bytes) -> list[Span]:
+        spans = self.base.spans(data)
+        for piece in self._pieces:
+            at = -1
+            while (at := data.find(piece, at + 1)) >= 0:
+                spans.append((at, at + len(piece)))
+        return spans
+
+
+def _characters_like(pieces: list[bytes]) -> bytes:
+    unusual = set(b"".join(pieces).translate(None, _TOKEN))
+    return _TOKEN + b"".join(kind for kind in _OTHER_KINDS if unusual & set(kind))
 
 
 def _pieces(literal: bytes) -> list[bytes]:

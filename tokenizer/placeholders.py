@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from policies.errors import ExeatError, Refusal
 from policies.hosts import Endpoint
 from tokenizer.config import SecretConfig, Shape
+from tokenizer.context import Holder
 from tokenizer.finder import Finder, Found, Header
 from tokenizer.secret import Secret
 from tokenizer.shapes import imitate, invent, looks_like_a_token
@@ -17,7 +18,8 @@ __all__ = ["Found", "Placeholders"]
 class Placeholders:
     """Random, and good in this sandbox alone, so one that leaks is worth nothing."""
 
-    def __init__(self, store: SecretStore) -> None:
+    def __init__(self, store: SecretStore, holder: Holder | None = None) -> None:
+        self.holder = holder
         self._store = store
         self._placeholders: dict[str, str] = {}
         self._configs: dict[str, SecretConfig] = {}  # the last seen of each issued secret
@@ -33,13 +35,18 @@ class Placeholders:
         outcomes = await asyncio.gather(*map(self._try_to_read, new))
         issued, warnings = {}, []
         for (name, config), outcome in zip(new.items(), outcomes, strict=True):
-            if isinstance(outcome, Secret):
+            if outcome is None:
+                issued[name] = invent(config.shape or Shape())
+            elif isinstance(outcome, Secret):
                 issued[name] = invent(config.shape) if config.shape else imitate(outcome)
             elif outcome.code in OUTAGES:
                 issued[name] = invent(config.shape or Shape())
-                warnings.append(f"{outcome.reason}; requests that need it fail until Vault is back")
+                what = "Vault" if outcome.code.startswith("vault") else "that"
+                warnings.append(
+                    f"{outcome.reason}; requests that need it fail until {what} is back"
+                )
             else:
-                raise ExeatError(f"{outcome.reason} [{_shown(config.source)}]", outcome.hint)
+                raise ExeatError(f"{outcome.reason} [{_shown(config.shown_source)}]", outcome.hint)
         self._placeholders = issued | self._placeholders  # a concurrent call may have come first
         self._configs |= new
         self._finder = self._new_finder()
@@ -50,17 +57,32 @@ class Placeholders:
 
     def environment(self) -> dict[str, str]:
         configs = self._store.configs
-        return {configs[n].env: text for n, text in self._placeholders.items() if n in configs}
+        held = [
+            configs[n].variables(text) for n, text in self._placeholders.items() if n in configs
+        ]
+        return {name: value for variables in held for name, value in variables.items()}
 
     def find(self, endpoint: Endpoint, headers: Iterable[Header], query: bytes) -> Found:
-        if self._finder.configs is not self._store.configs:
-            self._finder = self._new_finder()
-        return self._finder.find(endpoint, headers, query)
+        return self._current().find(endpoint, headers, query)
+
+    def find_login(self, endpoint: Endpoint, password: bytes) -> Found:
+        return self._current().find_login(endpoint, password)
+
+    def release(self) -> None:
+        """Its holder has ended, or been revoked."""
+        if self.holder:
+            self._store.release(self.holder)
+
+    def _current(self) -> Finder:
+        finder, granted = self._finder, self.holder and self.holder.secrets
+        if finder.configs is not self._store.configs or finder.granted is not granted:
+            finder = self._finder = self._new_finder()
+        return finder
 
     def _new_finder(self) -> Finder:
-        configs = self._store.configs
+        configs, granted = self._store.configs, self.holder.secrets if self.holder else None
         self._configs = {name: configs.get(name, last) for name, last in self._configs.items()}
-        return Finder(configs, self._placeholders, withdrawn=self._configs)
+        return Finder(configs, self._placeholders, self._configs, granted)
 
     def _config(self, name: str) -> SecretConfig:
         if name not in self._store.configs:
@@ -71,15 +93,18 @@ class Placeholders:
         owners: dict[str, str] = {}
         for name, config in self._store.configs.items():
             held = name in new or name in self._placeholders
-            if held and owners.setdefault(config.env, name) != name:
-                raise ExeatError(
-                    f"secrets {owners[config.env]} and {name} both set {config.env} in one sandbox",
-                    "give each its own env",
-                )
+            for variable in config.variables("") if held else ():
+                if owners.setdefault(variable, name) != name:
+                    raise ExeatError(
+                        f"secrets {owners[variable]} and {name} both set {variable} in one sandbox",
+                        "give each its own env",
+                    )
 
-    async def _try_to_read(self, name: str) -> Secret | Refusal:
+    async def _try_to_read(self, name: str) -> Secret | Refusal | None:
+        if self.holder is None and self._store.configs[name].is_scoped:
+            return None
         try:
-            return await self._store.get(name)
+            return await self._store.get(name, self.holder)
         except Refusal as refusal:
             return refusal
 

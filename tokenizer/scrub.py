@@ -5,17 +5,19 @@ Compressed content is decoded to be scanned, passed on unchanged once clear, and
 """
 
 from collections import deque
+from collections.abc import Hashable, Iterable
 from typing import Protocol
 
 from policies.errors import Code, Refusal
 from tokenizer.encodings import Decoder, decoders_for, scannable, unscannable
 from tokenizer.forms import forms_of
-from tokenizer.matcher import MAX_LITERAL, Matcher, Span
-from tokenizer.secret import Secret
+from tokenizer.matcher import MAX_LITERAL, Matcher, Span, Widened
+from tokenizer.secret import Secret, scrubbable
 
 __all__ = ["BodyScrubber", "Scrubber", "scannable"]
 
 MAX_VALUES = 32  # remembered for each secret: the current one, and those rotated out
+MAX_RETIRED = 64  # values whose holders have ended
 MAX_HELD = 4 << 20  # compressed bytes that wait to be cleared
 
 # A reply may decode to MAX_RATIO times its size, and to BURST bytes more than that at a stretch.
@@ -37,20 +39,34 @@ class Scrubber:
     """Knows each value that this process has loaded, and applies it to streams already open."""
 
     def __init__(self) -> None:
-        self._latest: dict[str, Secret] = {}
-        self._values: dict[str, dict[bytes, set[bytes]]] = {}
+        self._latest: dict[Hashable, Secret] = {}
+        self._values: dict[Hashable, dict[tuple[bytes, ...], set[bytes]]] = {}
+        self._retired: deque[Hashable] = deque()
         self._matcher: Matcher | None = None
 
     def learn(self, secret: Secret) -> None:
-        if self._latest.get(secret.name) is secret:
+        if self._latest.get(secret.slot) is secret:
             return
-        values, value = self._values.setdefault(secret.name, {}), secret.reveal()
+        values, value = self._values.setdefault(secret.slot, {}), secret.reveal_all()
         if value not in values:
             self._matcher = None
-        values[value] = values.pop(value, set()) or forms_of(value)  # the newest comes last
+        values[value] = values.pop(value, set()) or _forms(value)  # the newest comes last
         if len(values) > MAX_VALUES:
             del values[next(iter(values))]
-        self._latest[secret.name] = secret
+        self._latest[secret.slot] = secret
+
+    def retire(self, slot: Hashable) -> None:
+        """Its values are out of use, and are forgotten once enough others have followed."""
+        if slot in self._values:
+            self._retired.append(slot)
+        if len(self._retired) > MAX_RETIRED:
+            oldest = self._retired.popleft()
+            self._values.pop(oldest, None)
+            self._latest.pop(oldest, None)
+
+    def also(self, values: Iterable[bytes]) -> "Scrubber":
+        """For one request, whose signatures are not worth compiling a new matcher for."""
+        return _Also(self, _forms(piece for value in values for piece in scrubbable(value)))
 
     def scrub(self, data: bytes) -> bytes:
         """Mask a complete piece, such as a head or a message. If clean, it is the same object."""
@@ -68,6 +84,22 @@ class Scrubber:
             known = (forms for values in self._values.values() for forms in values.values())
             self._matcher = Matcher(set[bytes]().union(*known))
         return self._matcher
+
+
+class _Also(Scrubber):
+    def __init__(self, base: Scrubber, literals: set[bytes]) -> None:
+        self._base = base
+        self._literals = literals
+        self._widened = Widened(base.matcher(), literals)
+
+    def matcher(self) -> Matcher:
+        if self._widened.base is not self._base.matcher():
+            self._widened = Widened(self._base.matcher(), self._literals)
+        return self._widened
+
+
+def _forms(values: Iterable[bytes]) -> set[bytes]:
+    return set[bytes]().union(*map(forms_of, values))
 
 
 class _PlainBody:

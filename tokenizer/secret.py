@@ -1,6 +1,7 @@
 """A real secret. Search for `reveal` to find every use of its value."""
 
 import re
+from collections.abc import Hashable, Iterable, Mapping
 from typing import NoReturn
 
 from policies.errors import Code, Refusal
@@ -10,19 +11,44 @@ MAX_SECRET = 8192  # most servers refuse a longer header
 
 
 class Secret:
-    """A value that is safe in a header and can be scrubbed. It never prints, pickles or copies."""
+    """A value that is safe in a header and can be scrubbed. It never prints, pickles or copies.
 
-    __slots__ = ("_value", "name", "source", "version")
+    One that has `fields`, such as a key and its certificate, need have no value.
+    """
 
-    def __init__(self, name: str, value: bytes, source: str = "", version: str = "") -> None:
-        _check(value)
+    __slots__ = ("_fields", "_hidden", "_value", "hosts", "name", "slot", "source", "version")
+
+    def __init__(
+        self,
+        name: str,
+        value: bytes,
+        source: str = "",
+        version: str = "",
+        *,
+        fields: Mapping[str, bytes] | None = None,
+        hidden: Iterable[bytes] = (),
+        hosts: tuple[str, ...] | None = None,
+        slot: Hashable = None,
+    ) -> None:
+        if value or not fields:
+            _check(value)
         self._value = value
+        self._fields = fields or {}
+        self._hidden = tuple(hidden)
         self.name = name
         self.source = source
         self.version = version
+        self.hosts = hosts  # a bound that its source sets, beside the configuration's
+        self.slot = slot or name  # shared with the values that it replaces
 
-    def reveal(self) -> bytes:
-        return self._value
+    def reveal(self, field: str = "") -> bytes:
+        """The value, or a field, which is empty if there is none of that name."""
+        return self._fields.get(field, b"") if field else self._value
+
+    def reveal_all(self) -> tuple[bytes, ...]:
+        """For the scrubber."""
+        pieces = [piece for text in self._hidden for piece in scrubbable(text)]
+        return tuple(dict.fromkeys([self._value, *pieces] if self._value else pieces))
 
     def __repr__(self) -> str:
         return f"<Secret {self.name}: redacted>"
@@ -34,6 +60,19 @@ class Secret:
 def unavailable(reason: str, hint: str = "") -> Refusal:
     """A fault that waiting will not mend."""
     return Refusal(Code.SECRET_UNAVAILABLE, reason, hint)
+
+
+def scrubbable(text: bytes) -> list[bytes]:
+    """What to look for in replies: a line of text, or the lines of a PEM key. Of JSON, nothing."""
+    if b"PRIVATE KEY-----" in text:
+        keys = re.findall(rb"(?s)PRIVATE KEY-----(.*?)-----END", text.replace(b"\\n", b"\n"))
+        # The first line is much the same in every key.
+        return [line for key in keys for line in key.split()[1:] if len(line) >= 2 * MIN_SECRET]
+    try:
+        _check(text)
+    except Refusal:
+        return []
+    return [] if text.startswith(b'{"') and text.endswith(b"}") else [text]
 
 
 def _check(value: bytes) -> None:

@@ -1,24 +1,29 @@
-"""The secrets that this process holds, kept fresh without making a request wait."""
+"""The secrets that this process holds, kept fresh without making a request wait.
+
+Most are shared by all. One whose source or kind has a *scope* has a value for each scope, which
+lasts as long as some holder in that scope does.
+"""
 
 import asyncio
-import logging
-import threading
 import time
-from collections.abc import Callable, Mapping
-from concurrent.futures import Future
+from collections.abc import Callable, Hashable, Mapping
+from concurrent.futures import Future, wait
+from copy import copy
+from functools import partial
+from pathlib import Path
+from typing import Any
 
 from policies.errors import Code, Refusal
 from tokenizer.config import SecretConfig
+from tokenizer.context import AsyncPost, Context, Holder, Surroundings
+from tokenizer.entry import IDLE_SECONDS, OUTAGES, Entry
 from tokenizer.scrub import Scrubber
 from tokenizer.secret import Secret, unavailable
-from tokenizer.sources import Source, open_source
+from tokenizer.sources import scope_of
 
-STALE_REFRESHES = 3  # through an outage, a value serves for this many refresh periods
-IDLE_SECONDS = 300  # a secret that is unused for so long is dropped, and read when next needed
+__all__ = ["IDLE_SECONDS", "OUTAGES", "SecretStore"]
 
-OUTAGES = frozenset({Code.VAULT_UNREACHABLE, Code.VAULT_TIMEOUT, Code.VAULT_SEALED})
-
-log = logging.getLogger(__name__)
+CLOSE_SECONDS = 5  # at exit, for leases to be given back
 
 
 class SecretStore:
@@ -29,145 +34,129 @@ class SecretStore:
         configs: Mapping[str, SecretConfig],
         environ: Mapping[str, str],
         clock: Callable[[], float] = time.monotonic,
+        *,
+        home: Path | None = None,
+        sections: Mapping[str, Any] | None = None,
     ) -> None:
         self.scrubber = Scrubber()
-        self.configs: Mapping[str, SecretConfig] = {}
-        self._environ = environ
+        self.configs: Mapping[str, SecretConfig] = dict(configs)
+        self.surroundings = Surroundings(environ, home, sections or {})
+        self.post: AsyncPost = _no_network
         self._clock = clock
-        self._entries: dict[str, _Entry] = {}
-        self.reconfigure(configs)
+        self._own: dict[str, SecretConfig] = {}
+        self._shared: dict[str, Entry] = {}
+        self._scoped: dict[tuple[str, Hashable], Entry] = {}
+        # Each holder's entries, with the grants from which their scopes were worked out.
+        self._held: dict[Holder, dict[str, tuple[object, Entry]]] = {}
+        self._closing: list[Future[Any]] = []
 
-    def cached(self, name: str) -> Secret | None:
+    def cached(self, name: str, holder: Holder | None = None) -> Secret | None:
         """The value, if it can be had without waiting. Otherwise call `get`."""
-        entry = self._entries.get(name)
+        entry = self._shared.get(name)
         if entry is None:
-            return None
+            held = self._held.get(holder, {}).get(name) if holder else None
+            if not (holder and held and held[0] is holder.grants):
+                return None
+            entry = held[1]
         now = entry.last_used = self._clock()
         return entry.secret if now < entry.expires else None
 
-    async def get(self, name: str) -> Secret:
+    async def get(self, name: str, holder: Holder | None = None) -> Secret:
         """Raises `Refusal`. All who wait share one read, which outlives any that is cancelled."""
-        while not (secret := self.cached(name)):
-            entry = self._entries.get(name)
-            if entry is None:
-                raise unavailable(f"no secret named {name} is configured")
+        while True:
+            entry = self._entry(name, holder)
+            if secret := self.cached(name, holder):
+                return secret
             fault = await asyncio.shield(entry.refresh())
-            if fault and self._entries.get(name) is entry:  # a reload may have replaced it
+            if fault and not entry.closed:  # a reload may have replaced it
                 reason = f"secret {name} is unavailable: {fault.reason}"
                 raise Refusal(fault.code, reason, fault.hint)
-        return secret
 
-    def reconfigure(self, configs: Mapping[str, SecretConfig]) -> None:
-        """A value is kept only if its source and its refresh period are unchanged."""
-        old, self._entries = self._entries, {}
-        for name, config in configs.items():
-            before = self.configs.get(name)
-            if before and (before.source, before.refresh) == (config.source, config.refresh):
-                self._entries[name] = old.pop(name)
-            else:
-                self._entries[name] = _Entry(
-                    name, config, self._environ, self.scrubber, self._clock
-                )
+    async def own(self, name: str, config: SecretConfig) -> Secret:
+        """A secret of the sidecar's own, which is not among `configs`. No agent can name it."""
+        name = f"({name})"
+        if self._own.get(name) != config:
+            self._drop(lambda each: each == name)
+            self._own[name] = config
+        return self.cached(name) or await self.get(name)
+
+    def release(self, holder: Holder) -> None:
+        """The holder has ended or been revoked. What was its alone is given back."""
+        holder.ended = True
+        for _, entry in self._held.pop(holder, {}).values():
+            self._let_go(holder, entry)
+
+    def reconfigure(
+        self, configs: Mapping[str, SecretConfig], sections: Mapping[str, Any] | None = None
+    ) -> None:
+        """A value is kept only if all that it was made from is unchanged."""
+        before, old = self.surroundings, self.configs
+        kept = {n for n, c in configs.items() if n in old and c.recipe == old[n].recipe}
+        kept |= self._own.keys()
+        if sections is not None and sections != before.sections:
+            self.surroundings, kept = Surroundings(before.environ, before.home, sections), set()
         self.configs = dict(configs)
-        for entry in old.values():
-            entry.close()
+        self._drop(lambda name: name not in kept)
 
     def close(self) -> None:
         """Stop refreshing. A read that hangs is left to its thread, which does not delay exit."""
+        self._own.clear()
         self.reconfigure({})
+        wait(self._closing, CLOSE_SECONDS)
+
+    def _entry(self, name: str, holder: Holder | None) -> Entry:
+        if entry := self._shared.get(name):
+            return entry
+        config = self.configs.get(name) or self._own.get(name)
+        if config is None:
+            raise unavailable(f"no secret named {name} is configured")
+        if not config.is_scoped:
+            return self._shared.setdefault(name, self._new(name, config, None))
+        if holder is None:
+            raise unavailable(f"each agent has its own secret {name}, and no agent is named")
+        if holder.ended:
+            raise Refusal(Code.CHAIN_EXPIRED, f"{holder.path} has been ended")
+
+        key = (name, (scope_of(config.source, holder), config.scope(holder)))
+        entry = self._scoped[key] = self._scoped.get(key) or self._new(name, config, holder)
+        entry.holders.add(holder)
+        held = self._held.setdefault(holder, {})
+        if name in held and held[name][1] is not entry:
+            self._let_go(holder, held[name][1])
+        held[name] = holder.grants, entry
+        return entry
+
+    def _new(self, name: str, config: SecretConfig, holder: Holder | None) -> Entry:
+        post = partial(self._post_from_a_thread, asyncio.get_running_loop())
+        # A copy, since a reload may widen this holder while others in its scope keep the value.
+        context = Context(self.surroundings, post, copy(holder))
+        return Entry(name, config, context, self.scrubber, self._clock)
+
+    def _post_from_a_thread(
+        self, loop: asyncio.AbstractEventLoop, url: str, headers: Mapping[str, str], body: bytes
+    ) -> tuple[int, bytes]:
+        async def post() -> tuple[int, bytes]:
+            return await self.post(url, headers, body)
+
+        return asyncio.run_coroutine_threadsafe(post(), loop).result()
+
+    def _let_go(self, holder: Holder, entry: Entry) -> None:
+        entry.holders.discard(holder)
+        if not entry.holders and not entry.closed:
+            self._scoped = {key: each for key, each in self._scoped.items() if each is not entry}
+            self._close(entry)
+
+    def _drop(self, named: Callable[[str], bool]) -> None:
+        for name in [*filter(named, self._shared)]:
+            self._close(self._shared.pop(name))
+        for key in [key for key in self._scoped if named(key[0])]:
+            self._close(self._scoped.pop(key))
+
+    def _close(self, entry: Entry) -> None:
+        self.scrubber.retire(entry)
+        if closing := entry.close():
+            self._closing = [*(each for each in self._closing if not each.done()), closing]
 
 
-class _Entry:
-    """One secret: its value, the read in flight and the timer for the next."""
-
-    def __init__(
-        self,
-        name: str,
-        config: SecretConfig,
-        environ: Mapping[str, str],
-        scrubber: Scrubber,
-        clock: Callable[[], float],
-    ) -> None:
-        self.secret: Secret | None = None
-        self.expires = self.last_used = 0.0
-        self._name = name
-        self._config = config
-        self._environ = environ
-        self._scrubber = scrubber
-        self._clock = clock
-        self._source: Source | None = None
-        self._changes = 0
-        self._closed = self._failing = False
-        self._thread: Future[tuple[bytes, str] | Refusal] | None = None
-        self._flight: asyncio.Task[Refusal | None] | None = None
-        self._timer: asyncio.TimerHandle | None = None
-
-    def refresh(self) -> asyncio.Task[Refusal | None]:
-        if self._flight is None or self._flight.done():
-            self._flight = asyncio.create_task(self._refresh())
-        return self._flight
-
-    def close(self) -> None:
-        self._closed = True
-        if self._timer:
-            self._timer.cancel()
-
-    async def _refresh(self) -> Refusal | None:
-        if self._timer:
-            self._timer.cancel()
-        fault = None
-        try:
-            self._accept(*await self._read())
-        except Refusal as refusal:
-            fault = refusal
-            if self.secret and not self._failing:
-                log.warning("secret %s can't be refreshed: %s", self._name, fault)
-            if fault.code not in OUTAGES:
-                self.expires = 0  # deleted or forbidden: somebody wants it out of use
-        self._failing = fault is not None
-        if not self._closed:
-            self._timer = asyncio.get_running_loop().call_later(self._config.refresh, self._tick)
-        return fault
-
-    def _tick(self) -> None:
-        if self._clock() - self.last_used < IDLE_SECONDS:
-            self.refresh()
-        else:
-            self.expires = 0
-
-    async def _read(self) -> tuple[bytes, str]:
-        source = self._source = self._source or open_source(self._config, self._environ)
-        if self._thread is None or self._thread.done():  # a hung source holds one thread at most
-            self._thread = _read_on_a_thread(source)
-        try:
-            outcome = await asyncio.wait_for(asyncio.wrap_future(self._thread), source.timeout)
-        except TimeoutError:
-            raise source.too_slow() from None
-        if isinstance(outcome, Refusal):
-            raise outcome
-        return outcome
-
-    def _accept(self, value: bytes, version: str) -> None:
-        if self.secret is None or value != self.secret.reveal():
-            self._changes += 1
-        secret = Secret(self._name, value, self._config.source, version or str(self._changes))
-        self._scrubber.learn(secret)
-        self.secret = secret
-        self.expires = self._clock() + STALE_REFRESHES * self._config.refresh
-
-
-def _read_on_a_thread(source: Source) -> Future[tuple[bytes, str] | Refusal]:
-    """A daemon thread: an executor's would be joined at exit, and shared with other sources."""
-    future: Future[tuple[bytes, str] | Refusal] = Future()
-    future.set_running_or_notify_cancel()
-
-    def read() -> None:
-        try:
-            future.set_result(source.read())
-        except Refusal as refusal:
-            future.set_result(refusal)
-        except Exception as error:  # only its type is told, since its text may quote the value
-            future.set_result(unavailable(f"reading it failed with {type(error).__name__}"))
-
-    threading.Thread(target=read, name="exeat-secret", daemon=True).start()
-    return future
+async def _no_network(url: str, headers: Mapping[str, str], body: bytes) -> tuple[int, bytes]:
+    raise Refusal(Code.UPSTREAM_UNREACHABLE, "its token endpoint has not been called yet")

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Protocol
 
 from policies.hosts import Endpoint
 from sidecar.gate.messages import End, Outgoing, ReplyHead
+from tokenizer.secret import Secret
 
 if TYPE_CHECKING:
     from sidecar.gate.exchange import Exchange
@@ -21,6 +22,7 @@ class Route:
     key: Hashable = None
     """Equal for routes that may share a connection, if it leads to one of their addresses."""
     answers: Sequence[str] = ()  # all that DNS gave
+    certificate: Secret | None = None  # to show the upstream
 
 
 class Upload(Protocol):

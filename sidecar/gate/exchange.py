@@ -41,7 +41,10 @@ class Exchange:
         head: RequestHead | None,
         client: Client,
         upstreams: Upstreams,
+        login: bytes = b"",
     ) -> None:
+        self.scrubbed = False  # for the record, from an engine that scrubs a tunnel itself
+        self._login = login
         self._gate = gate
         self._entry = entry = entry.named_by(head.headers) if head and entry.keyring else entry
         self._head = head
@@ -69,6 +72,12 @@ class Exchange:
         elif end is not None:
             self._request_end = end
         self._run(self._admit())
+
+    @property
+    def leave(self) -> Leave:
+        """For an engine that logs in upstream itself, once it has been asked to connect."""
+        assert self._leave
+        return self._leave
 
     # From the client's end.
 
@@ -171,7 +180,7 @@ class Exchange:
 
     async def _admit(self) -> None:
         try:
-            leave = await self._gate.admit(self._entry, self._head, self)
+            leave = await self._gate.admit(self._entry, self._head, self, self._login)
         except Refusal as refusal:
             await self._hear_out(refusal)
             self.abort(refusal)
@@ -187,7 +196,9 @@ class Exchange:
             self._settle(leave)
             return
         if self._head:
-            self._filter = ReplyFilter(leave.allowed, self._gate.broker.secrets.scrubber)
+            self._filter = ReplyFilter(
+                leave.allowed, self._gate.broker.secrets.scrubber, leave.draft
+            )
         await self._connect(self._upstreams.reuse(leave.route, self._repeatable()))
 
     async def _hear_out(self, refusal: Refusal) -> None:
@@ -251,14 +262,15 @@ class Exchange:
 
     def _repeatable(self) -> bool:
         outgoing = self._leave and self._leave.outgoing
-        return bool(outgoing and outgoing.length == 0 and outgoing.method in _SAFE_METHODS)
+        bodiless = outgoing and outgoing.length == 0 and not self._body_bytes
+        return bool(outgoing and bodiless and outgoing.method in _SAFE_METHODS)
 
     # Relaying.
 
     def _forward(self, data: bytes, end: End, head_size: int | None = None) -> None:
         """`head_size` is given when the head goes too."""
         assert self._leave
-        length = self._leave.outgoing.length
+        length = self._leave.allowed.request.length
         # Bytes past the declared length would reach the upstream as a request of their own.
         if (
             length is not None
@@ -269,6 +281,12 @@ class Exchange:
             return self.abort(
                 Refusal(Code.MALFORMED_REQUEST, "the body is not its declared length")
             )
+        if (draft := self._leave.draft) and self._status != 101:
+            try:
+                for edit in draft.body_edits:
+                    data = edit(data, end is not None)
+            except Exception as error:
+                return self.abort(error)
         size = len(data)
         if end:
             end = self._gate.trailers(self._entry.caller, self._leave, end)
@@ -338,6 +356,6 @@ class Exchange:
             self._status,
             self._meter.sent,
             self._meter.received,
-            self._filter is not None and self._filter.scrubbed,
+            self._filter.scrubbed if self._filter else self.scrubbed,
             self._address,
         )

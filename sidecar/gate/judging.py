@@ -59,9 +59,15 @@ async def decide(caller: Caller, request: Request, prefix: Prefix | None) -> All
         )
     standing = caller.standing
     judge = standing.judge
-    found = caller.placeholders.find(request.endpoint, request.headers, request.query or b"")
-    question = request.question(found.secrets, found.foreign)
-    if found.secrets and (refusal := reasons.credential_refusal(found.misused, question)):
+    if request.path:
+        found = caller.placeholders.find(request.endpoint, request.headers, request.query or b"")
+    else:
+        found = caller.placeholders.find_login(request.endpoint, request.login)
+    # Anybody can seal a token, so to a host that has a brokered secret it is somebody else's.
+    foreign = found.foreign or (found.brokered and bool(request.carried))
+    question = request.question(found.secrets, foreign)
+    credited = found.secrets or request.carried
+    if credited and (refusal := reasons.credential_refusal(found.misused, question)):
         raise Denied(refusal, question, Decision(False, ()))
 
     decision = judge.cached(question) or await judge.decide(question)

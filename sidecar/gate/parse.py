@@ -19,6 +19,7 @@ from sidecar.gate.messages import (
     header_block,
     tokens,
 )
+from tokenizer.draft import Carried
 from tokenizer.scrub import scannable
 
 MAX_HEADERS = 256
@@ -49,7 +50,7 @@ _REWRITTEN = HOP_BY_HOP | {
     b"accept-encoding",
     b"grpc-accept-encoding",
 }
-_NOTED = _REWRITTEN | _OVERRIDES | {b"content-encoding"}
+_NOTED = _REWRITTEN | _OVERRIDES | {b"content-encoding", b"proxy-tokenizer"}
 NOT_TRAILERS = _NOTED | {b"authorization"}
 _ABSOLUTE = re.compile(rb"(?i)(https?)://([^/?#]*)(.*)", re.DOTALL)
 _METHOD = re.compile(r"[A-Z][A-Z_-]{0,31}")
@@ -76,6 +77,9 @@ class Request:
     git: Git | None = None
     intent: Intent | None = None
     wording: Phrasing | None = None  # of a refusal, where the client would not show our JSON
+    sealed: bool = False  # it has a Proxy-Tokenizer header
+    carried: tuple[Carried, ...] = ()  # what those held
+    login: bytes = b""  # a tunnel's password, if its engine has read one
 
     @classmethod
     def unparsed(cls, entry: Entry, head: RequestHead | None) -> Self:
@@ -138,13 +142,13 @@ def parse_request(head: RequestHead, max_head: int, entry: Entry | None = None) 
     return request
 
 
-def parse_tunnel(entry: Entry) -> Request:
+def parse_tunnel(entry: Entry, login: bytes = b"") -> Request:
     assert entry.tunnel and entry.target
     host = entry.target.host
     # With no server name, a shared front end would be free to go by the hidden Host header.
     if entry.tunnel == "tls" and entry.server_name != (None if is_address(host) else host):
         raise _mismatch("the TLS server name", entry.server_name or "no host", entry.target)
-    return Request(entry.tunnel, entry.target, ("",), "", ("",), None, [], None)
+    return Request(entry.tunnel, entry.target, ("",), "", ("",), None, [], None, login=login)
 
 
 def query_names(query: bytes) -> list[str]:
@@ -237,6 +241,7 @@ def _rewrite_headers(request: Request, noted: dict[bytes, list[bytes]]) -> None:
         request.websocket = True
         headers += UPGRADE_TO_WEBSOCKET
     request.expects_continue = joined(b"expect").lower() == b"100-continue"
+    request.sealed = b"proxy-tokenizer" in noted
     request.content_encoding = joined(b"content-encoding")
 
     for name in _OVERRIDES.intersection(noted):

@@ -1,8 +1,8 @@
 """The gate's phases, from identifying a request to swapping its secrets. `Exchange` relays it."""
 
 import time
-from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from broker.chains import Chain
@@ -18,17 +18,19 @@ from sidecar.dialler import Dialler
 from sidecar.entry import Entry, unidentified
 from sidecar.gate import reasons
 from sidecar.gate.bodies import Prefix
+from sidecar.gate.crediting import drafted, swapped, unseal
 from sidecar.gate.ends import Route, Upload
 from sidecar.gate.holding import hold
 from sidecar.gate.judging import Allowed, Denied, decide
-from sidecar.gate.messages import Outgoing, ReplyHead, RequestHead, Worded, header_block
+from sidecar.gate.messages import Outgoing, ReplyHead, RequestHead, Worded
 from sidecar.gate.parse import NOT_TRAILERS, Request, parse_request, parse_tunnel
 from sidecar.gate.precedent import Precedent
 from sidecar.gate.records import Records, as_refusal
 from sidecar.subject import subject_of
+from tokenizer.config import binds
+from tokenizer.draft import Draft
 from tokenizer.finder import Header
 from tokenizer.secret import Secret
-from tokenizer.swap import swap
 
 DESK_HOST = "exeat.internal"
 
@@ -45,6 +47,8 @@ class Leave:
     decision_id: str
     route: Route
     outgoing: Outgoing
+    secrets: Mapping[str, Secret]
+    draft: Draft | None = None  # if a credential has signed or edited it
 
 
 class Gate:
@@ -62,24 +66,35 @@ class Gate:
         self.records = Records()
         self.desk: Desk | None = None
         self.draining = False
+        broker.secrets.post = self._post
 
-    async def admit(self, entry: Entry, head: RequestHead | None, upload: Upload) -> Leave | Answer:
-        """Give leave, or raise a `Refusal` that is already recorded. A tunnel has no `head`."""
+    async def admit(
+        self, entry: Entry, head: RequestHead | None, upload: Upload, login: bytes = b""
+    ) -> Leave | Answer:
+        """Give leave, or raise a `Refusal` that is already recorded. A tunnel has no `head`.
+
+        It has a `login` if its engine has read the password with which the client logs in.
+        """
         caller, request, allowed, last = entry.caller, None, None, entry.last
+        store, holder = self.broker.secrets, caller.holder
         if last and not (head and last.covers(head, caller.standing)):
             last = None
         try:
-            request = last.allowed.request if last else self._parse(entry, head)
+            request = last.allowed.request if last else self._parse(entry, head, login)
             self._check_caller(caller)
+            if request.sealed and head and "tokenizer" in store.surroundings.sections:
+                await unseal(store, request, head)
             if request.endpoint.host == DESK_HOST and head and self.desk:
                 return await self.desk(caller, request, upload.prefix)
             allowed = last.allowed if last else await decide(caller, request, upload.prefix)
             if allowed.decision.asks:
                 allowed.approval = await hold(self.broker, allowed, upload)
                 allowed = await self._renewed(caller, allowed)
-            secrets, store = {}, self.broker.secrets
+            secrets = {}
             for name in allowed.found.secrets:
-                secrets[name] = store.cached(name) or await store.get(name)
+                secret = secrets[name] = store.cached(name, holder) or await store.get(name, holder)
+                if secret.hosts is not None and not binds(secret.hosts, request.endpoint):
+                    raise reasons.misuse(name, request.endpoint)
             size = request.size + (request.length or 0) or 1
             if not allowed.standing.allowance.admit(size):
                 await allowed.standing.allowance.admit_waiting(size)
@@ -97,11 +112,14 @@ class Gate:
             answers = self.dialler.known(endpoint) or await self.dialler.resolve(endpoint)
             route = self._route(caller, allowed, answers)
             if last and last.secrets == secrets:
-                return Leave(allowed, decision_id, route, last.outgoing)
-            outgoing = self._swap(allowed, secrets)
-            if head and not allowed.approval:
+                return Leave(allowed, decision_id, route, last.outgoing, secrets)
+            outgoing = swapped(allowed, secrets, store.scrubber)
+            leave = Leave(allowed, decision_id, route, outgoing, secrets)
+            if allowed.found.acting or request.carried:  # never a precedent: no signature is reused
+                await self._sign(leave, upload)
+            elif head and not allowed.approval:
                 entry.last = Precedent(head, allowed, secrets, outgoing)
-            return Leave(allowed, decision_id, route, outgoing)
+            return leave
         except Exception as error:
             refusal = as_refusal(error)
             self.records.settle(caller, allowed, decision_id, refusal, refusal.code.status)
@@ -192,10 +210,12 @@ class Gate:
 
     # Phases 1 and 2: identify, and parse.
 
-    def _parse(self, entry: Entry, head: RequestHead | None) -> Request:
+    def _parse(self, entry: Entry, head: RequestHead | None, login: bytes) -> Request:
         if entry.keyring:
             raise unidentified()
-        return parse_request(head, self.limits.header_bytes, entry) if head else parse_tunnel(entry)
+        if head is None:
+            return parse_tunnel(entry, login)
+        return parse_request(head, self.limits.header_bytes, entry)
 
     # Phases 6 and 7: check what the name resolved to, and swap.
 
@@ -217,20 +237,17 @@ class Gate:
             return True
         return permitted(address, allowed.decision.ranges)
 
-    def _swap(self, allowed: Allowed, secrets: dict[str, Secret]) -> Outgoing:
-        request = allowed.request
-        headers, query = request.headers, request.query or b""
-        if request.intent and allowed.lists_tools:  # so that the list can be shortened
-            headers = [each for each in headers if each[0] != b"Accept-Encoding"]
-        if secrets:
-            scrubber = self.broker.secrets.scrubber
-            headers, query = swap(allowed.found, secrets, headers, query, scrubber)
-        target = request.path.encode(errors="surrogateescape")
-        if request.query is not None:
-            target += b"?" + query
-        method, block = request.methods[0].encode(), header_block(headers)
-        size = len(method) + len(target) + len(block) + 16 if method else 0
-        return Outgoing(method, target, headers, request.length, block, size)
+    async def _sign(self, leave: Leave, upload: Upload) -> None:
+        outgoing, draft = await drafted(leave.allowed, leave.secrets, leave.outgoing, upload.prefix)
+        leave.outgoing, leave.draft = outgoing, draft
+        if certificate := draft.certificate:  # such a connection is that identity, and no other
+            key = (leave.route.key, certificate)
+            leave.route = replace(leave.route, key=key, certificate=certificate)
+
+    async def _post(self, url: str, headers: Mapping[str, str], body: bytes) -> tuple[int, bytes]:
+        from sidecar.errands import post
+
+        return await post(self.dialler, url, headers, body)
 
 
 def too_many(limit: int) -> Refusal:

@@ -14,18 +14,22 @@ MAX_SHOWN = 200  # characters of a path
 def credential_refusal(misused: Sequence[str], question: Question) -> Refusal | None:
     """Whatever the chain says, a secret goes only to its own hosts, and only in safety."""
     if misused:
-        return Refusal(
-            Code.PLACEHOLDER_MISUSE,
-            f"secret {misused[0]} is not for {question.endpoint}",
-            "send this token only to its own service",
-        )
-    if question.protocol != "https":
+        return misuse(misused[0], question.endpoint)
+    if question.protocol == "http":
         return Refusal(
             Code.UNSAFE_FOR_SECRET, "a secret never goes over plain HTTP", "use https://"
         )
     if "TRACE" in question.methods or "TRACK" in question.methods:
         return Refusal(Code.UNSAFE_FOR_SECRET, "TRACE would echo the secret", "use another method")
     return None
+
+
+def misuse(name: str, endpoint: Endpoint) -> Refusal:
+    return Refusal(
+        Code.PLACEHOLDER_MISUSE,
+        f"secret {name} is not for {endpoint}",
+        "send this token only to its own service",
+    )
 
 
 def policy_refusal(subject: Subject, question: Question, decision: Decision) -> Refusal:

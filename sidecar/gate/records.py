@@ -25,6 +25,8 @@ class Records:
         detail = detail_of(allowed.question, allowed.decision)
         if approval := allowed.approval:
             detail = detail | {"approval": {"id": approval.id, "by": approval.by}}
+        if carried := allowed.request.carried:
+            detail = detail | {"sealed": [each.name for each in carried]}
         return _decision(allowed.standing, allowed.request, None, [*secrets.values()], detail)
 
     def refuse(self, caller: Caller, request: Request, refusal: Refusal) -> Worded:

@@ -1,5 +1,7 @@
 """What comes back: each reply's head is rewritten for its last hop, and all of it is scrubbed."""
 
+from collections.abc import Sequence
+
 from policies.errors import Code, Refusal
 from sidecar.gate.frames import FramedScrubber, grpc_frame, websocket_frame
 from sidecar.gate.judging import Allowed
@@ -13,9 +15,11 @@ from sidecar.gate.messages import (
     tokens,
 )
 from sidecar.gate.tool_lists import ToolListFilter
+from tokenizer.draft import Draft, ReplyEdit
 from tokenizer.scrub import BodyScrubber, Scrubber
 
 MAX_REPLY_HEAD = 256 * 1024
+MAX_EDITED = 1024 * 1024  # of a reply that may hold a new token
 
 # Alt-Svc would send the client round the sidecar, where there is no network. Exeat-Denied is ours.
 _DROPPED = HOP_BY_HOP | {b"alt-svc", b"exeat-denied"}
@@ -31,12 +35,13 @@ _GRPC = (b"application/grpc", b"application/connect+")
 class ReplyFilter:
     """For one request. Each method raises a `Refusal` at what it can't make safe."""
 
-    __slots__ = ("_allowed", "_body", "_matched", "_request", "_scrubber")
+    __slots__ = ("_allowed", "_body", "_edits", "_matched", "_request", "_scrubber")
 
-    def __init__(self, allowed: Allowed, scrubber: Scrubber) -> None:
+    def __init__(self, allowed: Allowed, scrubber: Scrubber, draft: Draft | None = None) -> None:
         self._allowed = allowed
         self._request = allowed.request
-        self._scrubber = scrubber
+        self._scrubber = scrubber.also(draft.hidden) if draft and draft.hidden else scrubber
+        self._edits = draft.reply_edits if draft else ()
         self._body: BodyScrubber | None = None
         self._matched = False
 
@@ -101,8 +106,12 @@ class ReplyFilter:
         if self._request.intent and self._allowed.lists_tools and not encoding:
             events = kind.startswith(b"text/event-stream")
             self._body = ToolListFilter(self._body, self._allowed.may_call, events)
-            head.headers = [each for each in head.headers if each[0].lower() != b"content-length"]
-            head.sized, head.block = False, b""
+            _unsize(head)
+        if self._edits:
+            if encoding.strip().lower() not in (b"", b"identity"):
+                raise Refusal(Code.UNSCANNABLE_REPLY, "a reply that may hold a token is compressed")
+            self._body = _Edited(self._body, head.status, self._edits)
+            _unsize(head)
 
     def _upgrade(self, head: ReplyHead, noted: dict[bytes, bytes]) -> None:
         if not self._request.websocket or tokens(noted.get(b"upgrade", b"")) != [b"websocket"]:
@@ -119,6 +128,37 @@ class ReplyFilter:
         if scrub(block := header_block(fields)) is not block:
             raise Refusal(Code.SECRET_ECHOED, "the upstream echoed a secret across its headers")
         return fields
+
+
+class _Edited:
+    """Holds the whole body back, so that none of a new token leaves before it is replaced."""
+
+    def __init__(self, then: BodyScrubber, status: int, edits: Sequence[ReplyEdit]) -> None:
+        self.matched = False
+        self._then = then
+        self._status = status
+        self._edits = edits
+        self._held = bytearray()
+
+    def feed(self, chunk: bytes, last: bool = False) -> bytes:
+        self._held += chunk
+        if len(self._held) > MAX_EDITED:
+            raise Refusal(
+                Code.UNSCANNABLE_REPLY, f"a reply that may hold a token is over {MAX_EDITED} bytes"
+            )
+        if not last:
+            return b""
+        body = bytes(self._held)
+        for edit in self._edits:
+            body = edit(self._status, body)
+        body = self._then.feed(body, True)
+        self.matched = self._then.matched
+        return body
+
+
+def _unsize(head: ReplyHead) -> None:
+    head.headers = [each for each in head.headers if each[0].lower() != b"content-length"]
+    head.sized, head.block = False, b""
 
 
 def head_too_large() -> Refusal:
