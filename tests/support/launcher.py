@@ -92,10 +92,11 @@ def main(job):
         search_path=paths("search_path"),
         hidden=paths("hidden"),
         read_only=paths("read_only"),
+        image=job.get("image"),
     )
     os.environ["HOME"] = job["user_home"]
     try:
-        with closing(find_runtime("namespace").create(spec)) as sandbox:
+        with closing(find_runtime(job.get("runtime", "namespace")).create(spec)) as sandbox:
             return uvloop.run(launch(sandbox, job))
     except ExeatError as error:
         print("error:", error, file=sys.stderr)

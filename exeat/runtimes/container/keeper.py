@@ -129,6 +129,8 @@ def _finish(
     command, pipes = channel.receive()
     init.move_in(root, command)  # which moves init's root too: see pivot_root(2)
     orders = {"command": command | {"files": {}}, "sockets": init.lent_sockets(steps)}
+    if user is not None:
+        linux.call("setfsuid", 0)  # or a folder's mode could keep the guards out
     inside.send("run", [channel.fileno(), *pipes], user=user, umask=umask, **orders)
     for descriptor in (*pipes, *spaces.values(), own):
         os.close(descriptor)
