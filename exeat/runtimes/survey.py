@@ -70,7 +70,7 @@ def git_controls(git: Path) -> list[Path]:
     for folder in _git_folders(git):
         with suppress(OSError):
             (folder / "hooks").mkdir()  # what isn't there can't be made read-only
-            os.chown(folder / "hooks", folder.stat().st_uid, folder.stat().st_gid)
+            os.lchown(folder / "hooks", folder.stat().st_uid, folder.stat().st_gid)
         controls += [folder / "hooks", folder / "config", folder / "config.worktree"]
         controls += folder.glob("worktrees/*/commondir")
     if os.path.isfile(git / "config"):
@@ -93,9 +93,12 @@ def _git_folders(git: Path) -> Iterator[Path]:
     for _ in range(MAX_ENTRIES):
         if not ahead:
             return
-        if os.path.exists((folder := ahead.popleft()) / "HEAD"):
+        # A sandbox can move HEAD aside and bring it back in its next run, but not `config`.
+        folder = ahead.popleft()
+        if os.path.exists(folder / "HEAD") or os.path.isfile(folder / "config"):
             yield folder
-            ahead.append(folder / "modules")
+            if not os.path.islink(folder / "modules"):
+                ahead.append(folder / "modules")
         else:
             with suppress(OSError), os.scandir(folder) as entries:
                 ahead += [Path(entry) for entry in entries if entry.is_dir(follow_symlinks=False)]

@@ -117,7 +117,9 @@ def sibling_view(view: View, listings: Mapping[str, list[str]], *, read_only: bo
 
 
 def _find_tools(spec: SandboxSpec, user_home: Path, environ: Mapping[str, str]) -> Tools:
-    tools = Tools(system=SYSTEM_FOLDERS, writable=spec.writable, home=user_home)
+    # Read-only today, the working folder is still what an earlier sandbox or a clone made it.
+    written = [*spec.writable, *([spec.workspace.source] if spec.workspace else [])]
+    tools = Tools(system=SYSTEM_FOLDERS, writable=written, home=user_home)
     if spec.image:
         return tools
     for folder in spec.search_path:
@@ -127,6 +129,8 @@ def _find_tools(spec: SandboxSpec, user_home: Path, environ: Mapping[str, str]) 
     if spec.python:
         tools.add_programs(spec.python.parent)
     tools.add_rustup(environ)
+    hidden = [real(path) for path in spec.hidden]  # another agent's home may hold an installation
+    tools.folders = {path for path in tools.folders if not within_any(path, hidden)}
     return tools
 
 

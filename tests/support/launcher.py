@@ -87,7 +87,7 @@ def main(job):
 
     spec = SandboxSpec(
         Path(job["home"]),
-        Mount(Path.cwd(), Path.cwd(), writable=True),
+        Mount(Path.cwd(), Path.cwd(), writable=job.get("workspace_writable", True)),
         tuple(Mount(Path(a), Path(b), writable) for a, b, writable in job.get("mounts", ())),
         search_path=paths("search_path"),
         hidden=paths("hidden"),
