@@ -9,6 +9,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "headers": ["Authorization", "X-Api-Key"],  # its SDK sends both
         "shape": {"prefix": "sk-ant-api03-", "length": 108},
     },
+    "aws": {"kind": "aws", "hosts": ["*.amazonaws.com"]},
     "github": {
         "env": "GITHUB_TOKEN",
         "hosts": [

@@ -5,6 +5,7 @@ with VaultServer(tmp_path) as vault:
     run(env=vault.environ)
 """
 
+import base64
 import contextlib
 import json
 import re
@@ -17,6 +18,7 @@ from pathlib import Path
 from urllib.parse import quote
 
 from tests.support.programs import free_port, program, wait_until
+from tests.support.upstream import Upstream, reply
 
 
 class VaultServer:
@@ -93,11 +95,30 @@ class VaultServer:
 
     def token_for(self, *api_paths):
         """A token that can read these paths and nothing else."""
-        name = secrets.token_hex(4)
-        policy = json.dumps({"path": {path: {"capabilities": ["read"]} for path in api_paths}})
-        self.call("PUT", f"sys/policies/acl/{name}", {"policy": policy})
+        name = self.policy(dict.fromkeys(api_paths, "read"))
         body = {"policies": [name], "no_default_policy": True}
         return self.call("POST", "auth/token/create", body)["auth"]["client_token"]
+
+    def policy(self, rights):
+        """The name of a new policy, from `{api_path: "read update"}`."""
+        name = secrets.token_hex(4)
+        paths = {path: {"capabilities": words.split()} for path, words in rights.items()}
+        self.call("PUT", f"sys/policies/acl/{name}", {"policy": json.dumps({"path": paths})})
+        return name
+
+    def approle(self, policy, **role):
+        """The variables that log in to a new AppRole, on a mount of its own."""
+        mount = f"approle-{secrets.token_hex(4)}"
+        self.call("POST", f"sys/auth/{mount}", {"type": "approle"})
+        path = f"auth/{mount}/role/exeat"
+        self.call("POST", path, {"token_policies": [policy], **role})
+        return {
+            "VAULT_ADDR": self.address,
+            "VAULT_AUTH_METHOD": "approle",
+            "VAULT_AUTH_MOUNT": mount,
+            "VAULT_ROLE_ID": self.call("GET", f"{path}/role-id")["data"]["role_id"],
+            "VAULT_SECRET_ID": self.call("POST", f"{path}/secret-id", {})["data"]["secret_id"],
+        }
 
     def seal(self):
         self.call("PUT", "sys/seal")
@@ -141,3 +162,36 @@ class VaultServer:
         if version == 2:
             wait_until(ready, f"the {path} mount")
         self._versions[path] = version
+
+
+class Accounts(Upstream):
+    """A service in which Vault makes and deletes users: its real RabbitMQ engine calls this.
+
+    `path` is the dynamic secret, and `users` has the password of each user that exists now.
+    """
+
+    def __init__(self, vault, ttl=60, max_ttl=600):
+        super().__init__()
+        self.answer = self._manage
+        self.users, self.ever = {}, {}
+        mount = f"queue-{secrets.token_hex(4)}"
+        self.path = f"{mount}/creds/agent"
+        self.rights = {self.path: "read", f"sys/leases/revoke/{self.path}/*": "update"}
+        connection = {"connection_uri": f"http://127.0.0.1:{self.port}", "verify_connection": False}
+        login = {"username": "admin", "password": "admin"}
+        vault.call("POST", f"sys/mounts/{mount}", {"type": "rabbitmq"})
+        vault.call("POST", f"{mount}/config/connection", connection | login)
+        vault.call("POST", f"{mount}/config/lease", {"ttl": ttl, "max_ttl": max_ttl})
+        vault.call("POST", f"{mount}/roles/agent", {"tags": "management"})
+
+    def accepts(self, request):
+        login = base64.b64decode(request["Authorization"].removeprefix("Basic ")).decode()
+        return tuple(login.split(":")) in list(self.users.items())
+
+    def _manage(self, request, _):
+        user = request.target.rpartition("/")[2]
+        if request.method == "PUT":
+            self.users[user] = self.ever[user] = json.loads(request.body)["password"]
+        else:
+            self.users.pop(user, None)
+        return reply(status=204)

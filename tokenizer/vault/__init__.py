@@ -1,3 +1,1 @@
 """HashiCorp Vault: logging in, key-value secrets, leases and Transit. See `docs/vault.md`."""
-
-from tokenizer.vault.kv import VaultSource as VaultSource

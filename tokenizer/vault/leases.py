@@ -47,6 +47,10 @@ class Tenancy:
         self._keeper = threading.Thread(target=self._keep, name="exeat-lease", daemon=True)
 
     def current(self) -> Lease:
+        """It does not wait for a renewal, which holds the lock for as long as Vault takes."""
+        for lease in self._leases[-1:]:
+            if self._clock() < lease.expires_at and not self._closed.is_set():
+                return lease
         with self._lock:
             if self._closed.is_set():
                 raise unavailable("its lease has ended")
