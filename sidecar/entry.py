@@ -16,6 +16,8 @@ from sidecar.gate.messages import Headers
 if TYPE_CHECKING:
     from sidecar.gate.precedent import Precedent
 
+AUTHORIZATION = b"proxy-authorization"
+
 _DELEGATED = "sub-"
 
 
@@ -34,6 +36,9 @@ class Keyring:
     def withdraw(self, caller: Caller) -> None:
         self._callers = {key: each for key, each in self._callers.items() if each is not caller}
 
+    def recognises(self, password: bytes) -> bool:
+        return password.startswith(_DELEGATED.encode()) or _digest(password) in self._callers
+
     def named(self, password: bytes) -> Caller | None:
         # A sub-agent that has been ended must not fall back on its parent's rights.
         otherwise = None if password.startswith(_DELEGATED.encode()) else self._open_to
@@ -51,6 +56,8 @@ class Entry:
     tls: bool = False
     server_name: str | None = None
     tunnel: Literal["tcp", "tls"] | None = None
+    sealed: Headers = field(default_factory=list, repr=False)
+    """What a CONNECT with a sealed token says for each request inside it."""
     last: "Precedent | None" = field(default=None, init=False)
 
     def with_password(self, password: bytes) -> "Entry":
@@ -59,8 +66,10 @@ class Entry:
         return Entry(caller) if caller else self
 
     def named_by(self, headers: Headers) -> "Entry":
-        shown = (value for name, value in headers if name.lower() == b"proxy-authorization")
-        return self.with_password(_password(next(shown, b"")))
+        """A sealed token's password may come beside ours, before it or after."""
+        shown = [_password(value) for name, value in headers if name.lower() == AUTHORIZATION]
+        ours = filter(self.keyring.recognises, shown) if self.keyring else iter(())
+        return self.with_password(next(ours, b""))
 
 
 def unidentified() -> Refusal:

@@ -6,7 +6,6 @@ Anyone who has the public key can seal, so opening proves nothing of who did.
 import base64
 import json
 import re
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Self
@@ -83,7 +82,7 @@ class Sealed:
 
     @classmethod
     def open(cls, text: str, key: OpenKey) -> Self:
-        """Raises `Refusal`. The result has yet to pass `check`."""
+        """Raises `Refusal`. The result may have expired."""
         match = _SEALED.fullmatch(text)
         if match and int(match[1]) > VERSION:
             raise unavailable(f"it is sealed in format {match[1]}, a newer one", "upgrade exeat")
@@ -101,16 +100,9 @@ class Sealed:
             pass
         raise unavailable("it was not sealed by `exeat seal`", _SEAL_AGAIN)
 
-    def check(self, hosts: Iterable[str], now: float) -> None:
-        """Whoever can edit the configuration must not be able to send the value somewhere new."""
+    def lifetime(self, now: float) -> float:
+        """The seconds that are left. Raises `Refusal` if there are none."""
         if now >= self.expires:
             day = datetime.fromtimestamp(max(self.expires, 0), UTC)
             raise unavailable(f"its seal expired at {day:%Y-%m-%d %H:%M} UTC", _SEAL_AGAIN)
-        bounds = list(map(HostPattern.parse, self.hosts))
-        for host in map(HostPattern.parse, hosts):
-            port = host.port or 443
-            if not any(each.matches(host.host) and (each.port or 443) == port for each in bounds):
-                raise unavailable(
-                    f"it was not sealed for {host}",
-                    f"take that host away, or {_SEAL_AGAIN} --host {host}",
-                )
+        return self.expires - now

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 from policies.errors import Code, Refusal
 from policies.hosts import parse_endpoint
-from sidecar.entry import Entry, unidentified
-from sidecar.gate.messages import ReplyHead, header_block, refusal_reply
+from sidecar.entry import AUTHORIZATION, Entry, unidentified
+from sidecar.gate.messages import Headers, ReplyHead, header_block, refusal_reply
 from sidecar.gate.phases import Gate
 from sidecar.handshakes import read_request_head
 from sidecar.stream import Stream
@@ -24,7 +24,8 @@ async def read_target(gate: Gate, stream: Stream, entry: Entry) -> Entry | None:
         except ConnectionAbortedError as error:
             raise Refusal(Code.MALFORMED_REQUEST, str(error)) from None
         if not (named := entry.named_by(head.headers)).keyring:
-            return replace(named, target=parse_endpoint(head.target.decode(errors="replace")))
+            target = parse_endpoint(head.target.decode(errors="replace"))
+            return replace(named, target=target, sealed=_sealed(head.headers))
         if (challenges := challenges + 1) > MAX_CHALLENGES:
             raise unidentified()
         # Many clients send their credential only when asked, and on the same connection.
@@ -35,6 +36,11 @@ async def read_target(gate: Gate, stream: Stream, entry: Entry) -> Entry | None:
 def answer(stream: Stream, head: ReplyHead, body: bytes) -> None:
     fields = header_block(head.headers) + b"\r\n" if head.headers else b""
     stream.write(b"HTTP/1.1 %d %b\r\n%b\r\n%b" % (head.status, head.reason, fields, body))
+
+
+def _sealed(headers: Headers) -> Headers:
+    tokens = [each for each in headers if each[0].lower() == b"proxy-tokenizer"]
+    return tokens and tokens + [each for each in headers if each[0].lower() == AUTHORIZATION]
 
 
 async def _is_connect(stream: Stream) -> bool:

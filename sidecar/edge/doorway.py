@@ -16,6 +16,8 @@ from sidecar.edge import connect, socks
 from sidecar.edge.names import Names
 from sidecar.edge.tls import HANDSHAKE, Terminator, peek_server_name
 from sidecar.engines.choice import Engines
+from sidecar.engines.postgres import Postgres
+from sidecar.engines.postgres_wire import is_opening as is_postgres
 from sidecar.engines.tunnel import OPENED, Answer, Tunnel
 from sidecar.entry import Entry, Keyring
 from sidecar.gate.messages import ReplyHead, refusal_reply
@@ -51,6 +53,7 @@ class Doorway:
         self.owner = owner
         self._entry = Entry(owner, self.keyring)
         self._names = Names()
+        self._postgres = Postgres(gate, terminator)
         self._listening: list[asyncio.Server | asyncio.BaseTransport] = []
         self._tasks: set[asyncio.Task[None]] = set()
 
@@ -136,12 +139,15 @@ class Doorway:
         target = Endpoint(self._names.behind(entry.target.host), entry.target.port)
         entry = replace(entry, target=target)
         tunnel = await self._gate.tunnel_for(entry.caller, target)
-        if tunnel == "tcp":
+        brokered = self._postgres.brokers(target)
+        if tunnel == "tcp" and not brokered:
             return Tunnel(self._gate, stream, replace(entry, tunnel="tcp"), answer).open()
 
         # Clients hide the body of a refused CONNECT. So say yes, and refuse the request inside.
         answer(ReplyHead(OPENED, b"Connection established", []), b"")
         opening = await _opening(stream)
+        if brokered or is_postgres(opening):
+            return await self._postgres.serve(stream, entry)
         if opening and opening[0] == HANDSHAKE:
             try:
                 return await (self._pass_tls if tunnel else self._end_tls)(stream, entry)

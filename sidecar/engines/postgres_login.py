@@ -10,18 +10,19 @@ from policies.errors import Code, Refusal
 from sidecar.engines import postgres_wire as wire
 from tokenizer.secret import Secret
 
-MAX_MESSAGES = 32  # from the server, before it has accepted the login
+MAX_MESSAGES = 128  # from the server, in each step of the login
 
 _BOUND, _UNBOUND = "SCRAM-SHA-256-PLUS", "SCRAM-SHA-256"
 _WEAKER = {wire.OK: "no password", wire.CLEARTEXT: "a cleartext password", wire.MD5: "MD5"}
 
 
 class Login:
-    """Follows the startup packet. `receive` gives the type and body of the server's next message."""
+    """Follows the startup packet. `receive` gives the next message's type and body."""
 
     def __init__(
         self, send: Callable[[bytes], None], receive: Callable[[], Awaitable[tuple[bytes, bytes]]]
     ) -> None:
+        self.notices: list[bytes] = []  # which are for the client
         self._send = send
         self._receive = receive
 
@@ -57,6 +58,7 @@ class Login:
                 raise _not_scram(_WEAKER.get(body[:4], "another kind of login"))
             if kind not in (b"N", b"v"):  # a notice, or options that the server does not know
                 break
+            self.notices.append(wire.message(kind, body))
         raise Refusal(Code.UPSTREAM_PROTOCOL, "the upstream does not speak PostgreSQL")
 
 

@@ -1,4 +1,4 @@
-"""PostgreSQL's messages, as far as logging in needs them: "Frontend/Backend Protocol", version 3."""
+"""PostgreSQL's messages, as far as logging in needs them: version 3 of its protocol."""
 
 from collections.abc import Mapping
 

@@ -1,31 +1,15 @@
 """Phase 7: the request as it will be sent, with its secrets swapped in and its signatures made."""
 
 from collections.abc import Mapping
-from importlib import import_module
 
 from policies.errors import Code, Refusal
-from policies.hosts import Endpoint
 from sidecar.gate.bodies import Prefix
 from sidecar.gate.judging import Allowed
-from sidecar.gate.messages import Headers, Outgoing, RequestHead, header_block, well_formed
-from sidecar.gate.parse import Request
+from sidecar.gate.messages import Headers, Outgoing, header_block, well_formed
 from tokenizer.draft import Draft
 from tokenizer.scrub import Scrubber
 from tokenizer.secret import Secret
-from tokenizer.store import SecretStore
 from tokenizer.swap import swap
-
-
-async def unseal(store: SecretStore, request: Request, head: RequestHead) -> None:
-    """A client of Fly.io's tokenizer writes http:// and means TLS, so that is what is judged."""
-    open_tokens = import_module("tokenizer.fly").open_tokens
-    host = request.headers[0][1].decode()
-    request.carried = tuple(await open_tokens(store, head.headers, host))
-    if request.protocol == "http":
-        port = 443 if request.endpoint.port == 80 else request.endpoint.port
-        request.protocol, request.endpoint = "https", Endpoint(request.endpoint.host, port)
-    request.headers = [each for each in request.headers if each[0].lower() != b"proxy-tokenizer"]
-    request.headers[0] = (b"Host", request.endpoint.authority(443).encode())
 
 
 def swapped(allowed: Allowed, secrets: Mapping[str, Secret], scrubber: Scrubber) -> Outgoing:
@@ -53,6 +37,8 @@ async def drafted(
     )
     for carried in request.carried:
         await carried.apply(draft)
+    if draft.body_edits and (request.intent or request.git):  # an agent can seal any text it likes
+        raise Refusal(Code.SEALED_TOKEN_REFUSED, "a sealed token may not change a judged body")
     for name, kind in allowed.found.acting:
         await kind.apply(secrets[name], draft)
     target = draft.path if draft.query is None else draft.path + b"?" + draft.query

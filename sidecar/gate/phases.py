@@ -18,8 +18,9 @@ from sidecar.dialler import Dialler
 from sidecar.entry import Entry, unidentified
 from sidecar.gate import reasons
 from sidecar.gate.bodies import Prefix
-from sidecar.gate.crediting import drafted, swapped, unseal
+from sidecar.gate.crediting import drafted, swapped
 from sidecar.gate.ends import Route, Upload
+from sidecar.gate.fly import unseal
 from sidecar.gate.holding import hold
 from sidecar.gate.judging import Allowed, Denied, decide
 from sidecar.gate.messages import Outgoing, ReplyHead, RequestHead, Worded
@@ -82,7 +83,7 @@ class Gate:
         try:
             request = last.allowed.request if last else self._parse(entry, head, login)
             self._check_caller(caller)
-            if request.sealed and head and "tokenizer" in store.surroundings.sections:
+            if request.sealed and head:
                 await unseal(store, request, head)
             if request.endpoint.host == DESK_HOST and head and self.desk:
                 return await self.desk(caller, request, upload.prefix)
@@ -215,6 +216,8 @@ class Gate:
             raise unidentified()
         if head is None:
             return parse_tunnel(entry, login)
+        if entry.sealed:
+            head.headers = [*entry.sealed, *head.headers]
         return parse_request(head, self.limits.header_bytes, entry)
 
     # Phases 6 and 7: check what the name resolved to, and swap.

@@ -11,7 +11,7 @@ from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives.asymmetric import ec, ed25519, rsa
 from cryptography.hazmat.primitives.serialization import load_pem_private_key
 
-from tokenizer.fly.draft import Base64, Draft, Parameters, Processor, invalid
+from tokenizer.fly.steps import Base64, Parameters, Processor, Rewrite, invalid
 
 MAX_RSA_BITS = 4096  # anyone can seal a key, and a large one takes seconds to sign with
 MAX_PEM = 4096
@@ -23,12 +23,7 @@ GITHUB = "https://api.github.com/app/installations/{installation_id}/access_toke
 _CURVES = {"secp256r1": "ES256", "secp384r1": "ES384", "secp521r1": "ES512"}
 
 
-class _Exchange(Processor):
-    def reads_body(self, parameters: Parameters) -> bool:
-        return True  # to discard it
-
-
-class JwtBearer(_Exchange):
+class JwtBearer(Processor):
     """RFC 7523."""
 
     private_key: Base64
@@ -37,8 +32,8 @@ class JwtBearer(_Exchange):
     scopes: str = ""
     token_url: str = ""
 
-    def apply(self, draft: Draft, parameters: Parameters) -> None:
-        now = int(draft.now)
+    def apply(self, request: Rewrite, parameters: Parameters) -> None:
+        now = int(request.now)
         claims = {
             "iss": self.email,
             "scope": parameters.get("scopes", self.scopes),
@@ -48,11 +43,11 @@ class JwtBearer(_Exchange):
         }
         if subject := parameters.get("sub", self.sub):
             claims["sub"] = subject
-        assertion = draft.hide(_signed(claims, self.private_key))
-        _ask(draft, grant_type="urn:ietf:params:oauth:grant-type:jwt-bearer", assertion=assertion)
+        assertion = request.hide(_signed(claims, self.private_key))
+        _ask(request, grant_type="urn:ietf:params:oauth:grant-type:jwt-bearer", assertion=assertion)
 
 
-class ClientCredentials(_Exchange):
+class ClientCredentials(Processor):
     """RFC 6749 section 4.4."""
 
     client_id: str
@@ -60,17 +55,17 @@ class ClientCredentials(_Exchange):
     token_url: str = ""
     scopes: str = ""
 
-    def apply(self, draft: Draft, parameters: Parameters) -> None:
+    def apply(self, request: Rewrite, parameters: Parameters) -> None:
         _ask(
-            draft,
+            request,
             grant_type="client_credentials",
             client_id=self.client_id,
-            client_secret=draft.hide(self.client_secret),
+            client_secret=request.hide(self.client_secret),
             scope=self.scopes,
         )
 
 
-class GitHubApp(_Exchange):
+class GitHubApp(Processor):
     private_key: Base64
     app_id: str
     installation_id: str
@@ -80,20 +75,20 @@ class GitHubApp(_Exchange):
         url = (self.token_url or GITHUB).replace("{installation_id}", self.installation_id)
         return urlsplit(url).path
 
-    def apply(self, draft: Draft, parameters: Parameters) -> None:
-        claims = {"iss": self.app_id, "iat": int(draft.now), "exp": int(draft.now) + 600}
-        signed = draft.hide(_signed(claims, self.private_key, rsa_only=True))
-        draft.set("Authorization", b"Bearer " + signed)
-        draft.set("Accept", b"application/vnd.github+json")
-        draft.drop("Content-Type")
-        draft.set_body(b"")
-        draft.reseal = partial(_installation_token, draft.now)
+    def apply(self, request: Rewrite, parameters: Parameters) -> None:
+        claims = {"iss": self.app_id, "iat": int(request.now), "exp": int(request.now) + 600}
+        signed = request.hide(_signed(claims, self.private_key, rsa_only=True))
+        request.set("Authorization", b"Bearer " + signed)
+        request.set("Accept", b"application/vnd.github+json")
+        request.drop("Content-Type")
+        request.set_body(b"")
+        request.reseal = partial(_installation_token, request.now)
 
 
-def _ask(draft: Draft, **form: str | bytes) -> None:
-    draft.set("Content-Type", b"application/x-www-form-urlencoded")
-    draft.set_body(urlencode({name: value for name, value in form.items() if value}).encode())
-    draft.reseal = _access_token
+def _ask(request: Rewrite, **form: str | bytes) -> None:
+    request.set("Content-Type", b"application/x-www-form-urlencoded")
+    request.set_body(urlencode({name: value for name, value in form.items() if value}).encode())
+    request.reseal = _access_token
 
 
 def _access_token(reply: bytes) -> tuple[dict[str, Any], int]:

@@ -5,13 +5,13 @@ import hmac
 import re
 from typing import Literal
 
-from tokenizer.fly.draft import (
+from tokenizer.fly.steps import (
     MAX_BODY,
     Base64,
-    Draft,
     Fields,
     Parameters,
     Processor,
+    Rewrite,
     invalid,
     refused,
 )
@@ -58,37 +58,37 @@ class _IntoHeader(Processor):
 class Inject(_IntoHeader):
     token: str
 
-    def apply(self, draft: Draft, parameters: Parameters) -> None:
+    def apply(self, request: Rewrite, parameters: Parameters) -> None:
         before, _, after = self.format(parameters, "s")
-        draft.set(self.header(parameters), before + draft.hide(self.token) + after)
+        request.set(self.header(parameters), before + request.hide(self.token) + after)
 
 
 class InjectHmac(_IntoHeader):
     key: Base64
     hash: Literal["sha256", ""] = "sha256"
 
-    def reads_body(self, parameters: Parameters) -> bool:
+    def reads_body(self, request: Rewrite, parameters: Parameters) -> bool:
         return "msg" not in parameters
 
-    def apply(self, draft: Draft, parameters: Parameters) -> None:
+    def apply(self, request: Rewrite, parameters: Parameters) -> None:
         if not self.key:
             raise invalid("its HMAC key is empty")
         before, case, after = self.format(parameters, "xX")
-        message = parameters["msg"].encode() if "msg" in parameters else draft.body
+        message = parameters["msg"].encode() if "msg" in parameters else request.body
         digest = hmac.digest(self.key, message, "sha256").hex()
-        signature = draft.hide(digest.upper() if case == "X" else digest)
-        draft.set(self.header(parameters), before + signature + after)
+        signature = request.hide(digest.upper() if case == "X" else digest)
+        request.set(self.header(parameters), before + signature + after)
 
 
 class InjectBody(Processor):
     token: str
     placeholder: str = ""
 
-    def reads_body(self, parameters: Parameters) -> bool:
+    def reads_body(self, request: Rewrite, parameters: Parameters) -> bool:
         return True
 
-    def apply(self, draft: Draft, parameters: Parameters) -> None:
-        _replace(draft, parameters.get("placeholder") or self.placeholder, self.token)
+    def apply(self, request: Rewrite, parameters: Parameters) -> None:
+        _replace(request, parameters.get("placeholder") or self.placeholder, self.token)
 
 
 class _Pair(Fields):
@@ -102,26 +102,26 @@ class _Pair(Fields):
 class OAuth2(Processor):
     token: _Pair
 
-    def reads_body(self, parameters: Parameters) -> bool:
+    def reads_body(self, request: Rewrite, parameters: Parameters) -> bool:
         return bool(parameters.get("placeholder"))
 
-    def apply(self, draft: Draft, parameters: Parameters) -> None:
+    def apply(self, request: Rewrite, parameters: Parameters) -> None:
         if placeholder := parameters.get("placeholder"):
-            _replace(draft, placeholder, self.token.chosen(parameters))
+            _replace(request, placeholder, self.token.chosen(parameters))
         else:
-            draft.set("Authorization", b"Bearer " + draft.hide(self.token.chosen(parameters)))
+            request.set("Authorization", b"Bearer " + request.hide(self.token.chosen(parameters)))
 
 
 class OAuth2Body(Processor):
     token: _Pair
     placeholder: str = ""
 
-    def reads_body(self, parameters: Parameters) -> bool:
+    def reads_body(self, request: Rewrite, parameters: Parameters) -> bool:
         return True
 
-    def apply(self, draft: Draft, parameters: Parameters) -> None:
+    def apply(self, request: Rewrite, parameters: Parameters) -> None:
         placeholder = parameters.get("placeholder") or self.placeholder
-        _replace(draft, placeholder, self.token.chosen(parameters))
+        _replace(request, placeholder, self.token.chosen(parameters))
 
 
 class SigV4(Processor):
@@ -129,7 +129,10 @@ class SigV4(Processor):
     secret_key: str
     no_swap: bool = False
 
-    def apply(self, draft: Draft, parameters: Parameters) -> None:
+    def reads_body(self, request: Rewrite, parameters: Parameters) -> bool:
+        return not request.get("X-Amz-Content-Sha256")
+
+    def apply(self, request: Rewrite, parameters: Parameters) -> None:
         try:
             from botocore.auth import S3SigV4Auth, SigV4Auth
             from botocore.awsrequest import AWSRequest
@@ -137,37 +140,36 @@ class SigV4(Processor):
         except ImportError:
             raise invalid("sigv4_processor needs botocore, in the extra exeat[aws]") from None
 
-        if not (scope := _SCOPE.search(draft.get("Authorization"))):
+        if not (scope := _SCOPE.search(request.get("Authorization"))):
             raise refused("sigv4_processor needs a request that is signed already, with any key")
         day, region, service = (part.decode() for part in scope.groups())
         signer = S3SigV4Auth if service == "s3" else SigV4Auth  # S3 does not normalise paths
         if not self.no_swap:  # tokens were sealed for a tokenizer that mixed the two up
             region, service = service, region
-        when = draft.get("X-Amz-Date") or f"{day}T000000Z".encode()
-        draft.set("X-Amz-Date", when)
-        digest = draft.get("X-Amz-Content-Sha256")
+        when = request.get("X-Amz-Date") or f"{day}T000000Z".encode()
+        request.set("X-Amz-Date", when)
+        digest = request.get("X-Amz-Content-Sha256")
         if digest.startswith(b"STREAMING-AWS4"):
             raise refused(
                 f"{digest[:60].decode('latin-1')} signs each chunk, so it can't be redone"
             )
 
-        draft.hide(self.access_key)
-        draft.hide(self.secret_key)
+        request.hide(self.access_key)
+        request.hide(self.secret_key)
         auth = signer(Credentials(self.access_key, self.secret_key), service, region)
-        request = AWSRequest(
-            draft.method, f"https://{draft.get('Host').decode()}{draft.target.decode('latin-1')}"
-        )
-        for name, value in draft.headers:
+        host = request.get("Host").decode()
+        aws = AWSRequest(request.method, f"https://{host}{request.target.decode('latin-1')}")
+        for name, value in request.headers:
             if not _UNSIGNED.fullmatch(name):
-                request.headers[name.decode()] = value.decode(errors="replace")
-        request.context["timestamp"] = when.decode("latin-1")
-        canonical = auth.canonical_request(request).rpartition("\n")[0]
-        payload = digest.decode("latin-1") or hashlib.sha256(draft.body).hexdigest()
-        text = auth.string_to_sign(request, f"{canonical}\n{payload}")
-        signature = draft.hide(auth.signature(text, request))
-        signed = auth.signed_headers(auth.headers_to_sign(request))
-        start = f"AWS4-HMAC-SHA256 Credential={auth.scope(request)}, SignedHeaders={signed}"
-        draft.set("Authorization", start.encode() + b", Signature=" + signature)
+                aws.headers[name.decode()] = value.decode(errors="replace")
+        aws.context["timestamp"] = when.decode("latin-1")
+        canonical = auth.canonical_request(aws).rpartition("\n")[0]
+        payload = digest.decode("latin-1") or hashlib.sha256(request.body).hexdigest()
+        text = auth.string_to_sign(aws, f"{canonical}\n{payload}")
+        signature = request.hide(auth.signature(text, aws))
+        signed = auth.signed_headers(auth.headers_to_sign(aws))
+        start = f"AWS4-HMAC-SHA256 Credential={auth.scope(aws)}, SignedHeaders={signed}"
+        request.set("Authorization", start.encode() + b", Signature=" + signature)
 
 
 def _choose(asked: str | None, fixed: str, allowed: list[str] | None, default: str) -> str:
@@ -177,8 +179,8 @@ def _choose(asked: str | None, fixed: str, allowed: list[str] | None, default: s
     return choice if fits else ""
 
 
-def _replace(draft: Draft, placeholder: str, token: str) -> None:
-    old, new = (placeholder or DEFAULT_PLACEHOLDER).encode(), draft.hide(token)
-    if len(draft.body) + draft.body.count(old) * (len(new) - len(old)) > MAX_BODY:
+def _replace(request: Rewrite, placeholder: str, token: str) -> None:
+    old, new = (placeholder or DEFAULT_PLACEHOLDER).encode(), request.hide(token)
+    if len(request.body) + request.body.count(old) * (len(new) - len(old)) > MAX_BODY:
         raise refused(f"with the sealed token in it, the body would be over {MAX_BODY} bytes")
-    draft.set_body(draft.body.replace(old, new))
+    request.set_body(request.body.replace(old, new))

@@ -12,12 +12,10 @@ from typing import Any
 from urllib.parse import unquote_to_bytes
 
 import re2
-from pydantic import ValidationError
 
 from policies.errors import Code, Refusal
-from policies.hosts import Endpoint
 from tokenizer.fly import exchanges, processors
-from tokenizer.fly.draft import Base64, Fields, Parameters, Processor, Reseal, invalid, refused
+from tokenizer.fly.steps import Base64, Fields, Parameters, Processor, Reseal, invalid, refused
 from tokenizer.sealed import OpenKey, box
 
 MAX_PATTERN = 1024  # characters of allowed_host_pattern
@@ -75,14 +73,10 @@ class Token:
             terms = self._written = {n: fields.pop(n) for n in _Terms.model_fields if n in fields}
             self._terms = _Terms.model_validate(terms)
             self.steps = list(_processors(fields))
-        except (ValidationError, ValueError, RecursionError):
+        except (ValueError, RecursionError):
             raise invalid("it is not JSON of the tokenizer's format") from None
         if (self._terms.bearer_auth is None) == (self._terms.no_auth is None):
             raise invalid("it needs either bearer_auth or no_auth")
-
-    @property
-    def limits_hosts(self) -> bool:
-        return self._terms.allowed_hosts is not None or bool(self._terms.allowed_host_pattern)
 
     def check_bearer(self, authorizations: Iterable[bytes]) -> None:
         """`authorizations` are the values of Proxy-Authorization."""
@@ -95,11 +89,11 @@ class Token:
                     "send its password in Proxy-Authorization",
                 )
 
-    def check_host(self, named: Endpoint) -> None:
-        """`named` is the host and port of the plain HTTP request."""
+    def check_host(self, host: str) -> None:
+        """`host` is the request's Host, in canonical form. Ports 80 and 443 lead to one place."""
         hosts, pattern = self._terms.allowed_hosts, self._terms.allowed_host_pattern
-        host = named.authority(80)
-        listed = hosts is None or not {host, str(named)}.isdisjoint(map(str.lower, hosts))
+        host = _without_web_port(host)
+        listed = hosts is None or host in (_without_web_port(each.lower()) for each in hosts)
         if not listed or (pattern and not _search(pattern, host)):
             raise refused(f"the sealed token is not for {host}")
 
@@ -116,6 +110,10 @@ class Token:
             "token_type": "sealed",
         }
         return json.dumps(answer).encode()
+
+
+def _without_web_port(host: str) -> str:
+    return host.removesuffix(":80").removesuffix(":443")
 
 
 def _json(text: bytes) -> dict[str, Any]:

@@ -23,16 +23,16 @@ _CONTROL = re.compile(rb"[\x00-\x1f\x7f]")
 
 
 @dataclass(slots=True, repr=False)
-class Draft:
-    """A request on its way out."""
+class Rewrite:
+    """A copy of a request, for processors to work on away from the event loop."""
 
     method: str
     target: bytes
     headers: list[tuple[bytes, bytes]]
-    body: bytes  # empty unless a processor `reads_body`
     now: float
+    body: bytes = b""  # empty unless a processor `reads_body`
     rewritten: bool = False  # the body was
-    hidden: list[Secret] = field(default_factory=list)  # to be scrubbed from the reply
+    hidden: list[bytes] = field(default_factory=list)  # to be scrubbed from the reply
     reseal: Reseal | None = None
 
     def get(self, name: str) -> bytes:
@@ -55,9 +55,10 @@ class Draft:
     def hide(self, text: str) -> bytes:
         """Every opened or derived value passes through here."""
         try:
-            self.hidden.append(Secret("sealed", value := text.encode()))
+            value = Secret("sealed", text.encode()).reveal()  # so it is one that can be scrubbed
         except Refusal as refusal:
             raise invalid(refusal.reason) from None
+        self.hidden.append(value)
         return value
 
 
@@ -79,7 +80,7 @@ class Fields(BaseModel):
 
 
 class Processor(Fields):
-    def reads_body(self, parameters: Parameters) -> bool:
+    def reads_body(self, request: Rewrite, parameters: Parameters) -> bool:
         """Whether the whole body must have come before `apply`."""
         return False
 
@@ -87,7 +88,7 @@ class Processor(Fields):
         """Where the request goes instead. It is judged with this path."""
         return None
 
-    def apply(self, draft: Draft, parameters: Parameters) -> None:
+    def apply(self, request: Rewrite, parameters: Parameters) -> None:
         raise NotImplementedError
 
 
