@@ -158,7 +158,7 @@ def test_the_kernel_keeps_each_limit(tmp_path):
 
 @needs_cgroups
 def test_a_sibling_pays_for_itself_and_its_parent_lives_on(tmp_path):
-    agents = {"lead": {"budget": {"cpu_seconds": 60}}}
+    agents = {"lead": {"budget": {"cpu_seconds": 8}}}
     agents["worker"] = {"parent": "lead", "budget": {"cpu_seconds": 1}}
     project = Project(tmp_path, {"agents": agents})
 
