@@ -88,9 +88,9 @@ def sandbox_variables(
     """The allow-listed variables, and those that `--env` names."""
     sources = dict.fromkeys(VAULT_VARIABLES, "a credential for Vault")
     sources["VAULT_TOKEN"] = "the Vault token"
-    for name, secret in config.secrets.items():
+    for what, secret in config.sources.items():
         if secret.source_variable:
-            sources[secret.source_variable] = f"the secret {name}"
+            sources[secret.source_variable] = what
     sources |= {token.env: "the policy's token" for token in config.policy.tokens if token.env}
     variables = {
         name: value
@@ -123,18 +123,18 @@ def sandbox_variables(
 def _secret_paths(config: Config, home: Path, environ: Mapping[str, str]) -> dict[Path, str]:
     paths = {home: "exeat's state (EXEAT_HOME)"}
     paths |= dict.fromkeys(vault_files(environ), "a credential for Vault")
-    secrets = list(config.secrets.items())
+    secrets = list(config.sources.items())
     if config.path != DEFAULT_FILE.absolute() and os.path.isfile(DEFAULT_FILE):
         # This run doesn't use the folder's own configuration, but its secrets are still secrets.
         try:
-            own = load(DEFAULT_FILE).secrets
+            own = load(DEFAULT_FILE).sources
         except ExeatError:
             reason = f"{DEFAULT_FILE} can't be loaded, and may name secrets that must be hidden"
             raise ExeatError(reason, "correct it, or move it aside") from None
         secrets += [(n, s) for n, s in own.items() if os.path.isfile(s.source_file or "")]
-    for name, secret in secrets:
+    for what, secret in secrets:
         if secret.source_file:
-            paths[secret.source_file] = f"the source of the secret {name}"
+            paths[secret.source_file] = f"the source of {what}"
     for token in config.policy.tokens:
         if token.file:
             paths[token.file] = "the policy's token"

@@ -100,11 +100,9 @@ class Session:
         require_floor(config, chain, isolation, _SANDBOX)
         if placement is None:
             _warn_of_no_sandbox(config, chain)
-        with closing(SecretStore(config.secrets, os.environ)) as store:
-            placeholders = Placeholders(store)
-            for warning in await placeholders.issue(sorted(chain.secrets)):
-                note(f"warning: {warning}")
-            caller = Caller(os.urandom(6).hex(), chain, placeholders, launched_by(), runtime)
+        store = SecretStore(config.secrets, os.environ, home=home, sections=config.sections)
+        with closing(store):
+            caller = Caller(os.urandom(6).hex(), chain, Placeholders(store), launched_by(), runtime)
             caller.isolation, caller.profile = isolation, profile
             async with LocalBroker(home, store, approvals=config.approvals) as broker:
                 session = cls(config, home, identity, held, policy, broker, caller, engine)
@@ -115,6 +113,9 @@ class Session:
                     chores.append(session._keep_renewed())
                 tasks = [asyncio.create_task(chore) for chore in chores]
                 try:
+                    # Only now, since a minted token is fetched through the sidecar's dialler.
+                    for warning in await caller.placeholders.issue(sorted(chain.secrets)):
+                        note(f"warning: {warning}")
                     yield session
                 finally:
                     for each in tasks:
@@ -187,7 +188,7 @@ class Session:
         signed = self.family.follow(held, config)
         chains = {member.caller: its.chain for member, its in signed.items()}
         self.sidecar.reconfigure(policy, config.upstream, config.limits, chains)
-        self._broker.secrets.reconfigure(config.secrets)
+        self._broker.secrets.reconfigure(config.secrets, config.sections)
         self._broker.reconfigure(config.approvals)
         self.family.switch(signed, config)
         self.config, self._policy, self.chain, self._minted_at = config, policy, chain, now

@@ -75,6 +75,8 @@ class Caller:
         self.placeholders = placeholders
         self.launched_by = launched_by
         self.runtime = runtime
+        self.isolation = "none"
+        self.profile = ""  # NAME@VERSION
         self.exchanges: set[Exchange] = set()
         self.refused = 0  # all refusals, including those that found `refusals` full
         self.recent: deque[Refusal] = deque(maxlen=MAX_RECENT)

@@ -75,6 +75,7 @@ class Sidecar:
         if doorway is None:
             return
         doorway.keyring.withdraw(caller)
+        caller.placeholders.release()
         caller.standing = replace(caller.standing, expires_at=0)  # its connections may outlive it
         for exchange in list(caller.exchanges):
             exchange.abort(Refusal(Code.CHAIN_EXPIRED, f"{caller.chain.path} has been ended"))
@@ -167,12 +168,24 @@ class Sidecar:
             self._review_all()
 
     def _review_all(self) -> None:
+        for caller in self._callers:
+            self._review_leases(caller)
         loop = asyncio.get_running_loop()
         for exchange in self._exchanges:
             review = asyncio.Task(exchange.review(), loop=loop, eager_start=True)
             if not review.done():
                 self._reviews.add(review)
                 review.add_done_callback(self._reviews.discard)
+
+    def _review_leases(self, caller: Caller) -> None:
+        """What was leased for a chain goes back when it ends. An undo or a renewal revives it."""
+        standing = caller.standing
+        with contextlib.suppress(Refusal):  # the list of revocations can't be read just now
+            expired = self._gate.clock() >= standing.expires_at
+            if expired or self._gate.broker.revoked(standing.chain):
+                caller.placeholders.release()
+            else:
+                caller.holder.ended = False
 
     def _note_own(self, sock: socket.socket) -> None:
         if sock.family in (socket.AF_INET, socket.AF_INET6) and _in_our_network(sock):

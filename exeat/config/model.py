@@ -26,6 +26,8 @@ from policies.hosts import HostPattern, is_address
 from policies.model import Model, Name
 from sidecar.config import Limits, UpstreamConfig
 from tokenizer.config import SecretConfig
+from tokenizer.sealed_config import TokenizerConfig
+from tokenizer.sealed_config import TokenizerConfig
 
 VERSION = 1
 DEFAULT_FILE = Path("exeat.yaml")
@@ -46,10 +48,12 @@ class ConfigFile(Model):
     policy: PolicyConfig = Field(default_factory=PolicyConfig)
     upstream: UpstreamConfig = Field(default_factory=UpstreamConfig)
     limits: Limits = Field(default_factory=Limits)
+    tokenizer: TokenizerConfig | None = None
     profiles: dict[Name, Profile] = Field(default_factory=dict)
     isolation: Floors = Field(default_factory=Floors)
     confirmed_keys: ConfirmedKeys = ()
     prices: Prices | None = None
+    tokenizer: TokenizerConfig | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -77,11 +81,24 @@ class Config:
     policy: PolicyConfig = field(default_factory=PolicyConfig)
     upstream: UpstreamConfig = field(default_factory=UpstreamConfig)
     limits: Limits = field(default_factory=Limits)
+    tokenizer: TokenizerConfig | None = None
     profiles: dict[str, Profile] = field(default_factory=dict)
     isolation: Floors = field(default_factory=Floors)
     confirmed_keys: tuple[str, ...] = ()
     prices: Prices | None = None
+    tokenizer: TokenizerConfig | None = None
     warnings: tuple[str, ...] = ()
+
+    @property
+    def sections(self) -> dict[str, Any]:
+        """What the secrets' sources read of the configuration."""
+        return {"tokenizer": self.tokenizer} if self.tokenizer else {}
+
+    @property
+    def sources(self) -> dict[str, SecretConfig]:
+        """All whose source must stay out of a sandbox, by what to call it."""
+        sources = {f"the secret {name}": secret for name, secret in self.secrets.items()}
+        return sources | ({"tokenizer.open_key": self.tokenizer.secret} if self.tokenizer else {})
 
     @classmethod
     def ad_hoc(cls, allowed: Iterable[str]) -> Self:
@@ -96,6 +113,11 @@ class Config:
         known = Catalogue()
         agents = {AD_HOC_AGENT: known.expand(agent, inherited=())}
         return cls(default_project(Path.cwd()), agents=agents, catalogue=known)
+
+    @property
+    def sections(self) -> dict[str, Any]:
+        """The parts beside `secrets:` that sources read."""
+        return {"tokenizer": self.tokenizer} if self.tokenizer else {}
 
     def grant_from(self, data: Mapping[str, Any], parent: Grant | None = None) -> Grant:
         """The grant that `data` describes, in an agent's keys. It may claim more than `parent`."""

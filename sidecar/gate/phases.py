@@ -167,13 +167,17 @@ class Gate:
 
     def stand(self, caller: Caller, chain: Chain, policy: Policy) -> Standing:
         """What `chain` comes to under `policy`."""
-        subject = subject_of(chain, caller.sandbox, caller.runtime, caller.launched_by)
+        subject = subject_of(
+            chain, caller.sandbox, caller.runtime, caller.launched_by, caller.isolation
+        )
         context = Context(
             chain=chain,
             sandbox=caller.sandbox,
             launched_by=caller.launched_by,
             policy_revision=policy.revision,
             runtime=caller.runtime,
+            isolation=caller.isolation,
+            profile=caller.profile,
         )
         allowance, recorder = self.broker.allowance(chain), self.broker.recorder(context)
         return Standing(

@@ -55,7 +55,7 @@ def laptop(say, desk, monkeypatch):
             return say(line)
 
     Path("laptop.pub").write_text(laptop("key show --issuer"))
-    trust = "issuers:\n  laptop: {keys: laptop.pub, addresses: 127.0.0.1}\n"
+    trust = "issuers:\n  laptop: {keys: laptop.pub, addresses: 127.0.0.1, trust: verified}\n"
     desk.edit("upstream:", f"{trust}upstream:")
     return laptop
 
@@ -306,6 +306,7 @@ def test_revoking_a_link_ends_an_open_stream_and_outlasts_a_restart(say, desk, t
 
 @pytest.mark.slow
 def test_signing_again_does_not_refill_a_budget(say, desk):
+    desk.edit("upstream:", "isolation: {unverified: none}\nupstream:")
     for name, expected in (("one", None), ("two", "budget_spent")):
         say(f"{TO_CI} {READ} --budget '{{requests: 1}}' --out ci.chain")
         say(f"delegate {CI} --name {name} --holder ci.key.pub {READ} --out child.chain")
