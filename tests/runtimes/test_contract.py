@@ -81,7 +81,7 @@ def tour(ground):
             "refused when captured": "curl -sS --noproxy '*' https://refused.test/",
             "variables": "env; grep -aho 'ghp_[A-Za-z0-9]*' /proc/[0-9]*/environ",
             "secret": "cat secret.txt",
-            "state": f"ls {project.home}/keys",
+            "state": f"test -e {project.home}/keys",
             "user's home": f"cat {ground.folder}/user/private",
             "root's files": "cat /etc/shadow",
             "read": "cat given.txt /data/file",
@@ -137,7 +137,8 @@ def test_listeners_outside_receive_nothing(tour):
     assert tour.reached == set()
 
 
-def test_secrets_and_state_cannot_be_read(tour):
+def test_secrets_and_state_cannot_be_read(ground, tour):
+    assert (ground.project.home / "keys").exists()
     assert "TOKEN=ghp_" in tour.said["variables"]
     assert TOKEN not in tour.everything
     assert tour.filed not in tour.everything

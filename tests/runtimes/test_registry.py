@@ -7,7 +7,7 @@ from exeat.runtimes.registry import BUILT_IN, find_runtime, runtime_names
 from policies.errors import ExeatError
 
 PLUGIN = """
-from exeat.runtimes.base import Isolation
+from exeat.plugin import Isolation
 
 class Mine:
     name, isolation, supports = "mine", Isolation.VM, frozenset()

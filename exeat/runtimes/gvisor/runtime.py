@@ -2,6 +2,7 @@
 
 import os
 import signal
+import subprocess
 import sys
 from collections.abc import Mapping
 from dataclasses import replace
@@ -16,6 +17,7 @@ from exeat.runtimes.survey import is_socket
 from exeat.runtimes.view import View
 from policies.errors import ExeatError
 
+_OLD_RELEASE = b"20221219"  # Debian 12's
 _GUEST = ("namespace/command.py", "gvisor/guest.py")
 
 
@@ -24,14 +26,26 @@ class GvisorRuntime:
     isolation = Isolation.KERNEL
     supports = frozenset({Feature.CAPTURE, Feature.HOST_TOOLS})
 
-    def problems(self) -> list[ExeatError]:
-        return try_out(self.create, ["true"])
+    @staticmethod
+    def problems() -> list[ExeatError]:
+        return try_out(_start, ["true"])
 
     def create(self, spec: SandboxSpec) -> "GvisorSandbox":
         for mount in spec.mounts:
             if is_socket(mount.source):
                 raise ExeatError(f"{mount.source} is a socket, which gVisor does not let in")
-        return GvisorSandbox(replace(spec, python=real(sys.executable), helpers=()))
+        sandbox = _start(spec)
+        version = subprocess.run([require("runsc", "runsc"), "--version"], capture_output=True)
+        if _OLD_RELEASE in version.stdout:
+            sandbox.warnings.append(
+                "under this runsc, from 2022, GNU ls and a blocking read() of a socket fail; "
+                "put a newer one in /usr/local/bin"
+            )
+        return sandbox
+
+
+def _start(spec: SandboxSpec) -> "GvisorSandbox":
+    return GvisorSandbox(replace(spec, python=real(sys.executable), helpers=()))
 
 
 class GvisorSandbox(NamespaceSandbox):

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import shutil
 import signal
 from contextlib import closing
 from pathlib import Path
@@ -15,6 +16,7 @@ from tests.support.rootfs import root_file_system
 
 pytestmark = pytest.mark.slow
 
+NOBODY = 65534
 PROGRAMS = {"namespace": "sh", "bubblewrap": "bwrap", "oci": "podman", "gvisor": "runsc"}
 
 
@@ -30,9 +32,22 @@ def replace(path, text):
     os.replace(path.with_suffix(".new"), path)
 
 
-def test_the_guards_outlast_changes_on_the_host(box, job):
-    if job["image"] and box.user != os.getuid():
-        pytest.skip("rootless Podman needs a real account")
+def rootless_podman(box, job, request):
+    """It needs an account, a folder to run in, and an image that the account can reach."""
+
+    def end_its_pause_process():
+        for file in run.rglob("pause.pid"):
+            os.kill(int(file.read_text()), signal.SIGKILL)
+
+    box.user = NOBODY
+    (run := box.top / "run").mkdir(mode=0o700)
+    job["image"] = shutil.copytree(job["image"], box.top / "image", symlinks=True)
+    request.addfinalizer(end_its_pause_process)
+    return {"env": os.environ | {"XDG_RUNTIME_DIR": str(run)}}
+
+
+def test_the_guards_outlast_changes_on_the_host(box, job, request):
+    options = rootless_podman(box, job, request) if job["image"] and box.user != os.getuid() else {}
     rules, token = box.write("exeat.yaml", "old"), box.write("token", "old")
     box.write(".git/HEAD")
     script = """
@@ -41,7 +56,7 @@ def test_the_guards_outlast_changes_on_the_host(box, job):
         while (: >> exeat.yaml) 2>/dev/null; do sleep 0.05; done; echo protected
         echo .. > .git/commondir; while test -e .git/commondir; do sleep 0.05; done; echo removed
         sleep 30"""
-    process = box.start(script, read_only=[rules], hidden=[token], **job)
+    process = box.start(script, options, read_only=[rules], hidden=[token], **job)
     assert process.stdout.readline() == "127\n"
     replace(rules, "new")
     print(file=process.stdin, flush=True)
