@@ -62,7 +62,6 @@ COMMANDS = {
     "policy schema": Command(
         "policy_schema", "Print a JSON Schema, for editors", takes_config=False
     ),
-    "seal": Command("seal", "Encrypt a secret to the sidecar's key, so that it can be committed"),
     "secrets check": Command("secrets_check", "Prove that each secret can be read, showing none"),
     "seal": Command("seal", "Encrypt a secret to the sidecar's key, so that it can be committed"),
     "trust": Command("trust", "Accept a configuration that a sandbox could have written"),

@@ -61,7 +61,6 @@ def load(path: str | os.PathLike[str] | None = None) -> Config:
         policy=file.policy,
         upstream=file.upstream,
         limits=file.limits,
-        tokenizer=file.tokenizer,
         profiles=file.profiles,
         isolation=file.isolation,
         confirmed_keys=file.confirmed_keys,

@@ -27,7 +27,6 @@ from policies.model import Model, Name
 from sidecar.config import Limits, UpstreamConfig
 from tokenizer.config import SecretConfig
 from tokenizer.sealed_config import TokenizerConfig
-from tokenizer.sealed_config import TokenizerConfig
 
 VERSION = 1
 DEFAULT_FILE = Path("exeat.yaml")
@@ -48,7 +47,6 @@ class ConfigFile(Model):
     policy: PolicyConfig = Field(default_factory=PolicyConfig)
     upstream: UpstreamConfig = Field(default_factory=UpstreamConfig)
     limits: Limits = Field(default_factory=Limits)
-    tokenizer: TokenizerConfig | None = None
     profiles: dict[Name, Profile] = Field(default_factory=dict)
     isolation: Floors = Field(default_factory=Floors)
     confirmed_keys: ConfirmedKeys = ()
@@ -81,7 +79,6 @@ class Config:
     policy: PolicyConfig = field(default_factory=PolicyConfig)
     upstream: UpstreamConfig = field(default_factory=UpstreamConfig)
     limits: Limits = field(default_factory=Limits)
-    tokenizer: TokenizerConfig | None = None
     profiles: dict[str, Profile] = field(default_factory=dict)
     isolation: Floors = field(default_factory=Floors)
     confirmed_keys: tuple[str, ...] = ()
@@ -113,11 +110,6 @@ class Config:
         known = Catalogue()
         agents = {AD_HOC_AGENT: known.expand(agent, inherited=())}
         return cls(default_project(Path.cwd()), agents=agents, catalogue=known)
-
-    @property
-    def sections(self) -> dict[str, Any]:
-        """The parts beside `secrets:` that sources read."""
-        return {"tokenizer": self.tokenizer} if self.tokenizer else {}
 
     def grant_from(self, data: Mapping[str, Any], parent: Grant | None = None) -> Grant:
         """The grant that `data` describes, in an agent's keys. It may claim more than `parent`."""

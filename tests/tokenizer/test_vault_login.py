@@ -38,7 +38,7 @@ def read(environ, path="secret/github"):
 
 def signed(**claims):
     now = int(time.time())
-    return jwt.encode({"iat": now, "exp": now + 600, "aud": "vault", **claims}, KEY, "ES256")
+    return jwt.encode({"iat": now, "exp": now + 600, "aud": ["vault"], **claims}, KEY, "ES256")
 
 
 def test_an_agents_token_file_is_read_anew(vault, tmp_path):

@@ -13,7 +13,7 @@ def split(locator: str) -> tuple[str, str]:
     """The path, and the field if one is named. Raises `ValueError`."""
     path, mark, field = locator.partition("#")
     path = path.strip("/")
-    if not path or (mark and not field):
+    if not path or (not field and (mark or "/" not in path)):
         raise ValueError("write a Vault source with its field, like vault:secret/github#token")
     # hvac collapses dot segments, so the path that was reviewed would not be the path read.
     if {"", ".", ".."} & set(path.split("/")) or re.search(r"[%?\\]", path):
