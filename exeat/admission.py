@@ -112,7 +112,7 @@ def sandbox_variables(
                     f"--env {name} would put {what} in the sandbox",
                     "leave it out: an agent gets a placeholder for each of its `secrets:`",
                 )
-        if any(name == secret.env for secret in config.secrets.values()):
+        if any(name in secret.variables("") for secret in config.secrets.values()):
             raise ExeatError(
                 f"--env {name}: that variable is for a secret's placeholder",
                 "leave it out, and list the secret in the agent's `secrets:`",

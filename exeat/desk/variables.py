@@ -18,7 +18,7 @@ def secrets_of(caller: Caller, config: Config) -> dict[str, SecretConfig]:
     return {
         name: secret
         for name, secret in config.secrets.items()
-        if name in caller.chain.secrets and secret.env in held
+        if name in caller.chain.secrets and (not secret.env or secret.env in held)
     }
 
 
