@@ -8,7 +8,8 @@ import ssl
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import cached_property
+from contextlib import ExitStack
+from functools import cached_property, partial
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -20,10 +21,12 @@ from sidecar.gate.ends import Route
 from sidecar.gate.messages import ReplyHead
 from sidecar.handshakes import read_reply_head
 from sidecar.stream import Stream
+from tokenizer.secret import Secret
 from tokenizer.store import SecretStore
 
 DNS_SECONDS = 10  # for which an answer is reused
 MAX_NAMES = 4096
+MAX_CERTIFICATES = 64  # client certificates kept ready for use
 NEXT_ADDRESS_SECONDS = 2  # before giving one address up for the next
 
 _lookups = ThreadPoolExecutor(16, "dns")  # apart from the loop's own, which slow names could fill
@@ -44,6 +47,7 @@ class Dialler:
         )
         self._answers: dict[str, tuple[float, Sequence[str]]] = {}
         self._pending: dict[str, asyncio.Future[Sequence[str]]] = {}
+        self._identities: dict[tuple[Secret, bool], ssl.SSLContext] = {}
         self._ca = _read_certificates(config.ca_file)
         self._proxy_ca = _read_certificates(config.proxy.ca_file if config.proxy else None)
 
@@ -67,7 +71,8 @@ class Dialler:
     async def resolve(self, endpoint: Endpoint) -> Sequence[str]:
         host = endpoint.host
         if host not in self._pending:
-            lookup = asyncio.get_running_loop().run_in_executor(_lookups, look_up, host)
+            work = partial(_look_up_by, time.monotonic() + self._timeout, host)
+            lookup = asyncio.get_running_loop().run_in_executor(_lookups, work)
             lookup.add_done_callback(lambda _: self._pending.pop(host).exception())
             self._pending[host] = lookup
         try:
@@ -116,9 +121,23 @@ class Dialler:
     async def _start_tls(
         self, stream: Stream, route: Route, alpn: Sequence[str], session: ssl.SSLSession | None
     ) -> None:
-        context = self._proxied_tls if self._proxied(route.endpoint) else self._tls
+        proxied = self._proxied(route.endpoint)
+        if route.certificate:
+            context, session = await self._identity(route.certificate, proxied), None
+        else:
+            context = self._proxied_tls if proxied else self._tls
         context.set_alpn_protocols(alpn)  # copied before anything else can run
         await stream.start_tls(context, server_hostname=route.endpoint.host, session=session)
+
+    async def _identity(self, certificate: Secret, proxied: bool) -> ssl.SSLContext:
+        """A context of its own, so that no other connection can show this certificate."""
+        if not (context := self._identities.get((certificate, proxied))):
+            roots = self._ca + self._proxy_ca if proxied else self._ca
+            context = await asyncio.to_thread(_identity_context, roots, certificate)
+            if len(self._identities) >= MAX_CERTIFICATES:
+                self._identities.clear()
+            self._identities[certificate, proxied] = context
+        return context
 
     async def _first_to_answer(self, route: Route) -> tuple[Stream, str]:
         connect = self._through_proxy if self._proxied(route.endpoint) else connect_to
@@ -170,6 +189,13 @@ class Dialler:
     @cached_property
     def _proxied_tls(self) -> ssl.SSLContext:
         return _client_context(self._ca + self._proxy_ca)
+
+
+def _look_up_by(deadline: float, host: str) -> Sequence[str]:
+    """One that has waited out its time for a thread gives way, or slow names would pile up."""
+    if time.monotonic() > deadline:
+        raise TimeoutError
+    return look_up(host)
 
 
 def look_up(host: str) -> Sequence[str]:
@@ -228,6 +254,22 @@ def _client_context(certificates: str) -> ssl.SSLContext:
     context.load_default_certs()
     if certificates:
         context.load_verify_locations(cadata=certificates)
+    return context
+
+
+def _identity_context(roots: str, certificate: Secret) -> ssl.SSLContext:
+    """`ssl` reads a key only by a file's name. A pipe has one, and leaves nothing on a disk."""
+    context = _client_context(roots)
+    with ExitStack() as stack:
+        paths = []
+        for field in ("certificate", "private_key"):
+            reader, writer = os.pipe()
+            stack.callback(os.close, reader)
+            os.set_blocking(writer, False)
+            with open(writer, "wb") as pipe:
+                pipe.write(certificate.reveal(field))
+            paths.append(f"/dev/fd/{reader}")
+        context.load_cert_chain(paths[0], paths[1])
     return context
 
 

@@ -6,7 +6,7 @@ No message here quotes what was written: the commonest mistake is to paste the s
 import math
 import re
 import string
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable
 from functools import lru_cache
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Self
@@ -31,6 +31,7 @@ from tokenizer.secret import MAX_SECRET, Secret, unavailable
 from tokenizer.sources import check_variable
 
 MIN_PLACEHOLDER_BITS = 64
+TOKEN_MARK = "{token}"
 
 ALPHABETS = {
     "digits": string.digits,
@@ -101,6 +102,12 @@ def _parameter(text: str) -> str:
     return text
 
 
+def _path_prefix(text: str) -> str:
+    if not re.fullmatch(r"/[A-Za-z0-9/._~:@-]{0,256}" + re.escape(TOKEN_MARK), text):
+        raise ValueError("write the path up to the end of the token, like /bot{token}")
+    return text
+
+
 def _prefix(text: str) -> str:
     if not re.fullmatch(r"[A-Za-z0-9._~-]{0,32}", text):
         raise ValueError("a prefix is a token's public start: up to 32 letters, digits and ._~-")
@@ -165,6 +172,10 @@ class SecretConfig(Model):
     hosts: Hosts
     headers: HeaderNames = ("Authorization",)
     query: FieldNames = ()
+    form_fields: FieldNames = ()
+    json_fields: FieldNames = ()
+    path_prefix: Annotated[str, AfterValidator(_path_prefix)] = ""
+    mints: FieldNames = ()
     git: bool = False
     shape: Shape | None = None
     refresh: Seconds = 5
@@ -210,11 +221,18 @@ class SecretConfig(Model):
     def _has_somewhere_to_go(self) -> Self:
         if not self.hosts:
             raise ValueError("a secret needs the hosts that may receive it")
-        if not (self.headers or self.query or self.ambient or self.login):
+        places = self.headers or self.query or self.has_more_places
+        if not (places or self.ambient or self.login):
             raise ValueError("a secret needs a place in the request; fill headers or query")
+        if (self.ambient or self.login) and (self.query or self.has_more_places or self.mints):
+            raise ValueError("this kind is never sent, so it has no place in a request")
         if self.git and "authorization" not in map(str.lower, self.headers):
             raise ValueError("git sends its token in Authorization; add that to headers")
         return self
+
+    @property
+    def has_more_places(self) -> bool:
+        return bool(self.form_fields or self.json_fields or self.path_prefix)
 
     @property
     def acts(self) -> bool:
@@ -251,15 +269,3 @@ class SecretConfig(Model):
 
     def is_bound_to(self, endpoint: Endpoint) -> bool:
         return binds(self.hosts, endpoint)
-
-
-def vault_token_file(environ: Mapping[str, str]) -> Path:
-    """Where `vault login` leaves its token."""
-    return Path(environ.get("HOME") or Path.home()) / ".vault-token"
-
-
-def vault_files(environ: Mapping[str, str]) -> list[Path]:
-    """The files that would let their reader into Vault, whether or not they exist yet."""
-    # A client certificate's file often holds the key too.
-    named = (environ.get(name) for name in ("VAULT_CLIENT_KEY", "VAULT_CLIENT_CERT"))
-    return [vault_token_file(environ), *(Path(path).absolute() for path in named if path)]

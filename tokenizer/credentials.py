@@ -44,6 +44,11 @@ _ONLY_OURS = re.compile(
     rb'[ \t]*+(?:(?:[a-z][a-z-]{0,18} +)?(?:[a-z_]{1,16}=)?("?)\n\1|bearer|token|basic)?[ \t]*',
     re.IGNORECASE,
 )
+# A placeholder as the key id of an AWS signature, in the header or in a presigned URL.
+_SIGNED_AS_OURS = re.compile(
+    rb"(AWS4-[A-Z0-9-]{1,32} Credential=)?\n/[a-z0-9/-]{1,160}/aws4_request"
+    rb"(?(1), ?SignedHeaders=[a-z0-9;._-]+, ?Signature=[0-9a-f]{1,160})"
+)
 # What services ask for as the password when the token is the user name.
 _FILLER = re.compile(rb"\n|[^\n]{0,3}|x-oauth-basic|api_token", re.IGNORECASE)
 
@@ -56,11 +61,12 @@ class Credential:
     names: tuple[str, ...]
     basic: bytes  # the scheme as sent, if the rest was base64; else empty
     foreign: bool
+    placeholders: tuple[bytes, ...]  # one for each of `names`
 
 
 class CredentialReader:
-    def __init__(self, placeholders: Mapping[str, str]) -> None:
-        self._names = {text.encode(): name for name, text in placeholders.items()}
+    def __init__(self, names: Mapping[bytes, str]) -> None:
+        self._names = names  # by placeholder
         self._any = re.compile(b"(%s)" % (b"|".join(map(re.escape, self._names)) or b"(?!)"))
 
     def read(self, value: bytes, declared: frozenset[str]) -> Credential:
@@ -70,17 +76,19 @@ class CredentialReader:
             scheme, value = basic
         marked = self._any.sub(_MARK, value)
         only_ours = _is_our_login(marked) if scheme else _ONLY_OURS.fullmatch(marked)
+        only_ours = only_ours or _SIGNED_AS_OURS.fullmatch(marked)
 
         first, *rest = self._any.split(value)
-        texts, names = [[first]], []
+        texts, found = [[first]], []
         for placeholder, text in zip(rest[::2], rest[1::2], strict=True):
             if self._names[placeholder] in declared:
-                names.append(self._names[placeholder])
+                found.append(placeholder)
                 texts.append([text])
             else:
                 texts[-1] += placeholder, text
         foreign = not only_ours or _MARK in value
-        return Credential(tuple(map(b"".join, texts)), tuple(names), scheme, foreign)
+        names = tuple(self._names[placeholder] for placeholder in found)
+        return Credential(tuple(map(b"".join, texts)), names, scheme, foreign, tuple(found))
 
 
 def unescape(text: bytes) -> bytes:

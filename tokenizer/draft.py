@@ -82,6 +82,12 @@ class Draft:
         self.set_header(b"Range", None)  # a part of a reply could hide what it is a part of
 
 
+class Actor(Protocol):
+    """Has a turn at the draft, on behalf of one secret."""
+
+    async def apply(self, secret: Secret, draft: Draft) -> None: ...
+
+
 class Carried(Protocol):
     """A credential that came sealed in the request itself."""
 

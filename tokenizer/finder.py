@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Container, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from policies.hosts import Endpoint
 from tokenizer.config import SecretConfig
@@ -18,6 +18,9 @@ from tokenizer.credentials import (
     fold,
     unescape,
 )
+from tokenizer.draft import Actor
+from tokenizer.minting import Mint, Minted, Minting
+from tokenizer.places import FORM, Places
 from tokenizer.shapes import has_token_prefix
 
 type Header = tuple[bytes, bytes]
@@ -42,10 +45,13 @@ class Found:
     """Whether this endpoint has a brokered secret, and the request has some other credential."""
     headers: Mapping[Header, Credential] = field(default_factory=dict, repr=False)
     parameters: Mapping[bytes, Credential] = field(default_factory=dict, repr=False)
-    acting: tuple[tuple[str, SecretConfig], ...] = ()
+    acting: tuple[tuple[str, Actor], ...] = ()
     """Of `secrets`, those whose kind signs or edits the request."""
     brokered: bool = False
     """Whether this endpoint has a brokered secret."""
+    further: tuple[str, ...] = ()
+    """The secrets of this endpoint for which `look_further` must be called."""
+    minted: Mapping[bytes, Minted] = field(default_factory=dict, repr=False)
 
 
 class Finder:
@@ -59,7 +65,8 @@ class Finder:
         configs: Mapping[str, SecretConfig],
         placeholders: Mapping[str, str],
         withdrawn: Mapping[str, SecretConfig],
-        granted: Container[str] | None = None,
+        granted: Container[str] | None,
+        mint: Mint,
     ) -> None:
         self.configs = configs
         self.granted = granted
@@ -68,7 +75,10 @@ class Finder:
             for name, config in configs.items()
             if config.ambient and name in placeholders and (granted is None or name in granted)
         ]
-        self._reader = CredentialReader(placeholders)
+        self.minted, self._mint = mint.tokens, mint
+        self._names = {text.encode(): name for name, text in placeholders.items()}
+        self._names |= {text: token.secret.name for text, token in self.minted.items()}
+        self._reader = CredentialReader(self._names)
         self._known = {**withdrawn, **configs}
         known = self._known.items()
         self._by_header = _index((h.lower(), name) for name, c in known for h in c.headers)
@@ -101,6 +111,35 @@ class Finder:
         misused = tuple(name for name in names if name not in bound)
         return Found(names, misused, foreign=bool(password and bound and not names))
 
+    def reads_body(self, found: Found, media_type: bytes) -> bool:
+        return any(_declared(self.configs[name], media_type) for name in found.further)
+
+    def look_further(self, found: Found, path: bytes, media_type: bytes, body: bytes) -> Found:
+        """Add what is in the path and the body, and watch the reply if it may mint a token."""
+        in_head = (*found.headers.values(), *found.parameters.values())
+        used = {placeholder for credential in in_head for placeholder in credential.placeholders}
+        acting: list[tuple[str, Actor]] = []
+        secrets, foreign = set(found.secrets), found.foreign
+        for name in found.further:
+            config = self.configs[name]
+            tokens = {p: self.minted.get(p) for p, its in self._names.items() if its == name}
+            ours = {p: token.secret if token else None for p, token in tokens.items()}
+            places = Places(
+                config, ours, media_type if body and _declared(config, media_type) else b""
+            )
+            placed, other = places.find(path, body)
+            foreign |= other
+            if placed:
+                secrets.add(name)
+                acting.append((name, places))
+            sent = [tokens[p] for p in used.union(placed) if p in tokens]
+            if config.mints and any(token is None or token.renews for token in sent):
+                acting.append((name, Minting(self._mint, config.mints)))
+        # Signatures come last, so that they cover what was swapped.
+        names = tuple(sorted(secrets))
+        acting += [(n, c) for n in names if (c := self.configs.get(n)) and c.acts]
+        return replace(found, secrets=names, foreign=foreign, acting=tuple(acting))
+
     def _watched_pairs(self, query: bytes) -> list[bytes]:
         watched, pairs = self._parameters, query.split(b"&")
         if _ODD_NAME.search(query):
@@ -121,6 +160,7 @@ class Finder:
         secrets = sorted(named.union(name for name in self._ambient if name in bound))
         # An ambient secret stands beside whatever else a request logs in with.
         brokered = [config for config in bound.values() if not config.ambient]
+        held = self._names.values()
         return Found(
             tuple(secrets),
             tuple(name for name in secrets if name not in bound),
@@ -129,6 +169,8 @@ class Finder:
             {pair: c for pair, c in in_query.items() if c.names},
             tuple((name, bound[name]) for name in secrets if name in bound and bound[name].acts),
             bool(brokered),
+            tuple(n for n, c in bound.items() if (c.has_more_places or c.mints) and n in held),
+            self.minted,
         )
 
     def _has_foreign(
@@ -145,6 +187,12 @@ class Finder:
             for pair in pairs
             for name, value in _readings(pair)
         )
+
+
+def _declared(config: SecretConfig, media_type: bytes) -> bool:
+    if media_type == FORM:
+        return bool(config.form_fields)
+    return bool(config.json_fields) and media_type.endswith((b"/json", b"+json"))
 
 
 def _readings(pair: bytes) -> list[tuple[bytes, bytes]]:

@@ -8,6 +8,7 @@ from policies.hosts import Endpoint
 from tokenizer.config import SecretConfig, Shape
 from tokenizer.context import Holder
 from tokenizer.finder import Finder, Found, Header
+from tokenizer.minting import Mint
 from tokenizer.secret import Secret
 from tokenizer.shapes import imitate, invent, looks_like_a_token
 from tokenizer.store import OUTAGES, SecretStore
@@ -23,6 +24,7 @@ class Placeholders:
         self._store = store
         self._placeholders: dict[str, str] = {}
         self._configs: dict[str, SecretConfig] = {}  # the last seen of each issued secret
+        self._mint = Mint(store.scrubber)
         self._finder = self._new_finder()
 
     async def issue(self, names: Iterable[str]) -> list[str]:
@@ -63,26 +65,32 @@ class Placeholders:
         return {name: value for variables in held for name, value in variables.items()}
 
     def find(self, endpoint: Endpoint, headers: Iterable[Header], query: bytes) -> Found:
-        return self._current().find(endpoint, headers, query)
+        return self.finder().find(endpoint, headers, query)
 
     def find_login(self, endpoint: Endpoint, password: bytes) -> Found:
-        return self._current().find_login(endpoint, password)
+        return self.finder().find_login(endpoint, password)
 
     def release(self) -> None:
         """Its holder has ended, or been revoked."""
+        if self._mint.tokens:
+            self._mint.clear()
         if self.holder:
             self._store.release(self.holder)
 
-    def _current(self) -> Finder:
+    def finder(self) -> Finder:
         finder, granted = self._finder, self.holder and self.holder.secrets
-        if finder.configs is not self._store.configs or finder.granted is not granted:
+        if (
+            finder.configs is not self._store.configs
+            or finder.granted is not granted
+            or finder.minted is not self._mint.tokens
+        ):
             finder = self._finder = self._new_finder()
         return finder
 
     def _new_finder(self) -> Finder:
         configs, granted = self._store.configs, self.holder.secrets if self.holder else None
         self._configs = {name: configs.get(name, last) for name, last in self._configs.items()}
-        return Finder(configs, self._placeholders, self._configs, granted)
+        return Finder(configs, self._placeholders, self._configs, granted, self._mint)
 
     def _config(self, name: str) -> SecretConfig:
         if name not in self._store.configs:

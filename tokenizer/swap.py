@@ -28,22 +28,23 @@ def swap(
     for name in found.secrets:
         scrubber.learn(secrets[name])
     places = found.headers
-    headers = [(h[0], _fill(places[h], secrets)) if h in places else h for h in headers]
+    headers = [(h[0], _fill(places[h], found, secrets)) if h in places else h for h in headers]
     if found.parameters:
         query = b"&".join(_fill_parameter(pair, found, secrets) for pair in query.split(b"&"))
     return headers, query
 
 
-def _fill(credential: Credential, secrets: Mapping[str, Secret]) -> bytes:
+def _fill(credential: Credential, found: Found, secrets: Mapping[str, Secret]) -> bytes:
     texts = credential.texts
     value = texts[0]
     for index, name in enumerate(credential.names, 1):
-        value += secrets[name].reveal() + texts[index]
+        minted = found.minted.get(credential.placeholders[index - 1])
+        value += (minted.secret if minted else secrets[name]).reveal() + texts[index]
     return credential.basic + b64encode(value) if credential.basic else value
 
 
 def _fill_parameter(pair: bytes, found: Found, secrets: Mapping[str, Secret]) -> bytes:
     if pair not in found.parameters:
         return pair
-    value = quote_from_bytes(_fill(found.parameters[pair], secrets), safe="")
+    value = quote_from_bytes(_fill(found.parameters[pair], found, secrets), safe="")
     return pair.partition(b"=")[0] + b"=" + value.encode()

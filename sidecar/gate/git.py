@@ -21,7 +21,7 @@ MAX_COMMANDS = 1024 * 1024  # bytes before the pack: about ten thousand refs
 type _Listener = Callable[[set[bytes]], None]
 
 _HINT = re.compile(r"(?i)git|/info/|/objects/")
-_STEP = re.compile(r"(?i)/(.+?)(?:\.git)?/+(info/+refs|git-upload-pack|git-receive-pack)/*")
+_STEP = re.compile(r"(?i)/(.+?)(?:\.git)?(?<!/)/++(info/+refs|git-(?:upload|receive)-pack)/*")
 _LFS = re.compile(
     r"/(.+?)\.git/(?:info/lfs|gitlab-lfs)/"
     r"(objects/batch|(?:objects/)?verify|objects/[0-9a-f]{64}(?:/\w+)?"

@@ -57,12 +57,14 @@ async def decide(caller: Caller, request: Request, prefix: Prefix | None) -> All
         request.git = (
             step if step.updates is not None else await git.read_body(step, request, prefix)
         )
-    standing = caller.standing
-    judge = standing.judge
     if request.path:
         found = caller.placeholders.find(request.endpoint, request.headers, request.query or b"")
+        if found.further:
+            found = await _look_further(caller, request, found, prefix)
     else:
         found = caller.placeholders.find_login(request.endpoint, request.login)
+    standing = caller.standing
+    judge = standing.judge
     # Anybody can seal a token, so to a host that has a brokered secret it is somebody else's.
     foreign = found.foreign or (found.brokered and bool(request.carried))
     question = request.question(found.secrets, foreign)
@@ -105,6 +107,23 @@ def detail_of(question: Question, decision: Decision) -> dict[str, object]:
     if question.foreign:
         detail = detail | {"foreign": True}
     return detail
+
+
+async def _look_further(
+    caller: Caller, request: Request, found: Found, prefix: Prefix | None
+) -> Found:
+    """A body that can't be searched goes on as it is, with any placeholder still in it."""
+    finder = caller.placeholders.finder()
+    media_type = b",".join(request.header(b"content-type")).partition(b";")[0].strip().lower()
+    if prefix and finder.reads_body(found, media_type):
+        try:
+            request.body = (await bodies.whole_body(request, prefix)).encode()
+        except bodies.Unreadable:
+            request.body = b""
+        finder = caller.placeholders.finder()  # a reload may have come meanwhile
+        found = finder.find(request.endpoint, request.headers, request.query or b"")
+    path = request.path.encode(errors="surrogateescape")
+    return finder.look_further(found, path, media_type, request.body or b"")
 
 
 async def _read_intent(

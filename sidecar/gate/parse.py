@@ -79,6 +79,7 @@ class Request:
     wording: Phrasing | None = None  # of a refusal, where the client would not show our JSON
     sealed: bool = False  # it has a Proxy-Tokenizer header
     carried: tuple[Carried, ...] = ()  # what those held
+    body: bytes | None = None  # if it was searched for placeholders
     login: bytes = b""  # a tunnel's password, if its engine has read one
 
     @classmethod

@@ -118,7 +118,7 @@ class Gate:
             leave = Leave(allowed, decision_id, route, outgoing, secrets)
             if allowed.found.acting or request.carried:  # never a precedent: no signature is reused
                 await self._sign(leave, upload)
-            elif head and not allowed.approval:
+            elif head and not allowed.approval and not allowed.found.further:
                 entry.last = Precedent(head, allowed, secrets, outgoing)
             return leave
         except Exception as error:

@@ -4,7 +4,7 @@ import pytest
 from pydantic import ValidationError
 
 from policies.hosts import Endpoint
-from tokenizer.config import SecretConfig, vault_files
+from tokenizer.config import SecretConfig
 
 PASTED = "ghp_Zq8wN3xK5vB7mC1dF9gH2jL4pR6tY0sA8eUi"
 
@@ -21,11 +21,6 @@ def test_a_source_names_what_the_launcher_must_hide():
     vault = config(source="vault:/secret/a#token")
     assert vault.source == "vault:secret/a#token"
     assert vault.source_file is vault.source_variable is None
-
-
-def test_vault_files_are_the_token_and_the_client_key():
-    files = vault_files({"HOME": "/home/a", "VAULT_CLIENT_KEY": "/k.pem", "VAULT_CACERT": "/ca"})
-    assert files == [Path("/home/a/.vault-token"), Path("/k.pem")]
 
 
 @pytest.mark.parametrize(
@@ -70,6 +65,11 @@ def test_a_secret_binds_host_and_port(host, port, bound):
         ({"shape": {"prefix": PASTED}}, "public start"),
         ({"shape": {"alphabet": PASTED}}, "one of digits, hex"),
         ({"shape": {"length": 8, "alphabet": "hex"}}, "length: 16"),
+        ({"kind": PASTED}, "a kind is one of token, aws"),
+        ({"header": "X-Sig"}, "not permitted"),
+        ({"kind": "hmac"}, "header\n  Field required"),
+        ({"kind": "hmac", "header": "X-Sig", "query": "key"}, "never sent"),
+        ({"path_prefix": f"/bot{PASTED}"}, "end of the token"),
         ({"value": PASTED}, "not permitted"),
     ],
 )

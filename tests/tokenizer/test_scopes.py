@@ -1,0 +1,105 @@
+"""Values that are derived, or that belong to some holders and not to all."""
+
+import asyncio
+import threading
+
+import pytest
+
+from policies.errors import Code, Refusal
+from tokenizer import catalogue
+from tokenizer.config import SecretConfig
+from tokenizer.context import Holder
+from tokenizer.material import Material
+from tokenizer.minting import MAX_MINTED, Mint
+from tokenizer.scrub import Scrubber
+from tokenizer.secret import Secret
+from tokenizer.sources import Source
+from tokenizer.store import SecretStore
+
+KEYS = {"source": "env:REAL", "env": "TOKEN", "hosts": "api.test", "refresh": "1h"}
+ENVIRON = {"REAL": "the-long-lived-key"}
+
+
+def holder(path):
+    return Holder("sandbox", "local", "test", path, path, (object(),), frozenset({"a"}))
+
+
+class PerAgent(SecretConfig):
+    def scope(self, holder):
+        return holder.assigned
+
+    def derive(self, material, context):
+        return Material(f"token-of-{context.holder.assigned}".encode())
+
+
+async def test_holders_share_a_value_only_within_a_scope():
+    store = SecretStore({"a": PerAgent(**KEYS)}, ENVIRON)
+    lead, twin, other = holder("lead"), holder("lead"), holder("other")
+
+    assert await store.get("a", lead) is await store.get("a", twin)
+    assert store.cached("a", other) is store.cached("a") is None
+    assert (await store.get("a", other)).reveal() == b"token-of-other"
+    assert set(store.scrubber.scrub(b"token-of-lead token-of-other the-long-lived-key")) == {*b"* "}
+    with pytest.raises(Refusal, match="no agent is named"):
+        await store.get("a")
+
+
+async def test_a_source_is_closed_when_its_last_holder_is_released(monkeypatch):
+    closed = threading.Event()
+
+    class Lease(Source):
+        def read(self):
+            return Material(b"a-leased-value")
+
+        def close(self):
+            closed.set()
+
+    monkeypatch.setattr("tokenizer.sources.source_named", lambda _: Lease)
+    store = SecretStore({"a": PerAgent(**KEYS)}, ENVIRON)
+    lead, twin = holder("lead"), holder("lead")
+    await asyncio.gather(store.get("a", lead), store.get("a", twin))
+
+    store.release(lead)
+    assert store.cached("a", twin)
+    with pytest.raises(Refusal, match="has been ended"):
+        await store.get("a", lead)
+    assert not closed.is_set()
+    store.release(twin)
+    assert closed.wait(10)
+
+
+async def test_a_derived_token_outlasts_an_outage_but_not_its_lifetime():
+    now, calls = 0, []
+
+    class Brief(SecretConfig):
+        def derive(self, material, context):
+            calls.append(context.previous)
+            if len(calls) > 1:
+                raise Refusal(Code.UPSTREAM_UNREACHABLE, "it is down")
+            return Material(b"a-short-lived-token", lifetime=0.2)
+
+    store = SecretStore({"a": Brief(**KEYS)}, ENVIRON, clock=lambda: now)
+    token = await store.get("a")
+    now = 0.15
+    async with asyncio.timeout(10):
+        while len(calls) < 2:
+            await asyncio.sleep(0.02)
+    await asyncio.sleep(0.05)
+
+    assert calls[1].value == b"a-short-lived-token"
+    assert store.cached("a") is token
+    now = 0.19
+    with pytest.raises(Refusal, match="it is down"):
+        await store.get("a")
+
+
+def test_an_agent_keeps_only_its_latest_minted_tokens():
+    mint, parent = Mint(Scrubber()), Secret("a", b"the-long-lived-key")
+    first, *rest = [mint.keep(parent, "token", f"minted-{n:05}") for n in range(MAX_MINTED + 1)]
+    assert first not in rest
+    assert [placeholder.decode() for placeholder in mint.tokens] == rest
+
+
+@pytest.mark.parametrize("name", catalogue.KINDS)
+def test_each_listed_kind_exists(name):
+    assert issubclass(catalogue.kind_named(name), SecretConfig)
