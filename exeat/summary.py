@@ -17,7 +17,9 @@ def summarise(tallies: Sequence[Tally], total: int, *, ad_hoc: bool = False) -> 
     failed = any(tally.code.status in (502, 504) for tally in tallies)
     lines = [f"exeat: {counted(total, 'request')} {'refused or failed' if failed else 'refused'}"]
     for tally in shown:
-        lines.append(f"  {tally.count:>3}x {tally.code}: {tally.reason}")
+        # The others have its code, method and host, but may be for other paths.
+        first = " (the first of them)" if tally.count > 1 else ""
+        lines.append(f"  {tally.count:>3}x {tally.code}: {tally.reason}{first}")
         if fix := _fix(tally, ad_hoc):
             lines.append(f"       {fix}")
     if rest := total - sum(tally.count for tally in shown):

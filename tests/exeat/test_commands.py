@@ -170,7 +170,7 @@ def test_the_summary_of_refusals_is_short_and_inert():
     assert len(lines) == 2 * MAX_KINDS + 2
     assert [line.strip() for line in lines[:3]] == [
         "exeat: 50 requests refused",
-        "9x not_allowed: no h9\\x1b[2J",
+        "9x not_allowed: no h9\\x1b[2J (the first of them)",
         "add a rule",
     ]
     assert "and 15 more" in lines[-1]
