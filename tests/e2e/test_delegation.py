@@ -2,20 +2,18 @@
 
 import json
 import shlex
-import socket
 import sys
 import threading
 import time
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from types import SimpleNamespace
 
 import pytest
-import uvicorn
 
-from tests.e2e.test_intent_graphql import Server as GraphqlServer
-from tests.e2e.test_intent_rpc import application
 from tests.support.git import GitServer
+from tests.support.graphql import GraphqlServer
 from tests.support.inside import Inside, sibling
+from tests.support.mcp import mcp_server
 from tests.support.programs import program, wait_until
 from tests.support.serve import Project
 from tests.support.stage import LOOPBACK, TOKEN
@@ -42,23 +40,6 @@ asyncio.run(main())
 """
 
 
-@contextmanager
-def mcp_server(ca, ran):
-    config = uvicorn.Config(application(ran, True), log_level="error", ws="none")
-    config.load()
-    config.ssl = ca.server_context("mcp.test")
-    server = uvicorn.Server(config)
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
-        thread.start()
-        wait_until(lambda: server.started, "the MCP server")
-        try:
-            yield listener.getsockname()[1]
-        finally:
-            server.should_exit = True
-            thread.join(10)
-
-
 def rule(host, **keys):
     return {"host": host, "addresses": LOOPBACK, **keys}
 
@@ -82,7 +63,8 @@ def team(tmp_path_factory, ca):
         stack.enter_context(forge).create("acme/app", {"README.md": "hello"})
         graph = stack.enter_context(GraphqlServer(ca.server_context("graph.test")))
         git, api = f"git.test:{forge.port}", f"graph.test:{graph.port}"
-        mcp = f"mcp.test:{stack.enter_context(mcp_server(ca, tools_run))}"
+        tools = mcp_server(ca.server_context("mcp.test"), tools_run)
+        mcp = f"mcp.test:{stack.enter_context(tools)}"
 
         def rights(push, operations, tools):
             allow = [

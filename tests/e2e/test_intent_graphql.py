@@ -1,22 +1,16 @@
-"""A GraphQL server that runs whatever reaches it, behind rules that tell a read from a write."""
+"""A GraphQL server behind rules that tell a read from a write."""
 
 import gzip
-import json
-from urllib.parse import parse_qsl, urlsplit
 
 import pytest
-from graphql import build_schema, get_introspection_query, graphql_sync
+from graphql import get_introspection_query
 
+from tests.support.graphql import JSON, GraphqlServer
 from tests.support.intents import HOST, serving
 from tests.support.programs import program
-from tests.support.upstream import Upstream, reply
 
 pytestmark = pytest.mark.slow
 
-SCHEMA = build_schema("""
-    type Query { viewer: String, salaries: String, audit: String }
-    type Mutation { addComment(body: String): String, deleteRepo: String }
-""")
 RULES = {
     "allow": [
         {"paths": "/graphql", "graphql": {"operations": "query"}},
@@ -36,39 +30,13 @@ deny contains "the audit trail is for people" if {
 }
 """
 DELETE = "mutation { deleteRepo }"
-JSON = {"Content-Type": "application/json"}
-
-
-class Server(Upstream):
-    def reset(self):
-        super().reset()
-        self.answer, self.ran = self._execute, []
-
-    def _execute(self, request, _wire):
-        if not request.body:
-            asked = dict(parse_qsl(urlsplit(request.target).query))
-        elif request["Content-Type"] == "application/graphql":
-            asked = {"query": request.body.decode()}
-        else:
-            asked = json.loads(request.body)
-        results = [self._run(each) for each in (asked if isinstance(asked, list) else [asked])]
-        return reply(json.dumps(results if isinstance(asked, list) else results[0]), headers=JSON)
-
-    def _run(self, asked):
-        def resolve(_, info, **__):
-            self.ran.append(info.field_name)
-            return "done"
-
-        options = {"variable_values": asked.get("variables"), "field_resolver": resolve}
-        name = asked.get("operationName")
-        return graphql_sync(SCHEMA, asked["query"], operation_name=name, **options).formatted
 
 
 @pytest.fixture(scope="module")
 def started(tmp_path_factory, ca):
     program("opa")
     with (
-        Server(ca.server_context(HOST)) as server,
+        GraphqlServer(ca.server_context(HOST)) as server,
         serving(tmp_path_factory.mktemp("graphql"), ca, server.port, REGO, **RULES) as served,
     ):
         server.http = served.http

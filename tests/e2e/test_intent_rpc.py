@@ -1,25 +1,19 @@
 """The official MCP SDK at both ends, and plain JSON-RPC."""
 
 import json
-import socket
-import threading
 from contextlib import asynccontextmanager
 
 import httpx2
 import pytest
-import uvicorn
 from mcp import Client, MCPError
 from mcp.client.streamable_http import streamable_http_client
-from mcp.server.mcpserver import MCPServer
-from mcp.server.transport_security import TransportSecuritySettings
-from starlette.responses import JSONResponse
 
 from tests.support.intents import HOST, serving
-from tests.support.programs import program, wait_until
+from tests.support.mcp import mcp_server
+from tests.support.programs import program
 
 pytestmark = pytest.mark.slow
 
-TOOLS = ("search", "read_file", "read_secrets", "read_mail", "delete_repo")
 RULES = {
     "allow": [
         {"paths": "/mcp", "mcp": {"tools": ["search", "read_*"], "methods": "prompts/list"}},
@@ -36,47 +30,16 @@ deny contains "mail is private" if {
 """
 
 
-def application(ran, json_response):
-    server = MCPServer("tools", log_level="ERROR")
-
-    def add(name):
-        def tool() -> str:
-            ran.append(name)
-            return f"{name} ran"
-
-        server.add_tool(tool, name=name)
-
-    for name in TOOLS:
-        add(name)
-
-    @server.custom_route("/rpc", methods=["POST"])
-    async def plain(request):
-        ran.append(await request.json())
-        return JSONResponse({"jsonrpc": "2.0", "id": 1, "result": "ok"})
-
-    any_host = TransportSecuritySettings(enable_dns_rebinding_protection=False)
-    return server.streamable_http_app(json_response=json_response, transport_security=any_host)
-
-
 @pytest.fixture(scope="module", params=["json", "events"])
 def started(request, tmp_path_factory, ca):
     program("opa")
-    ran = []
-    config = uvicorn.Config(application(ran, request.param == "json"), log_level="error", ws="none")
-    config.load()
-    config.ssl = ca.server_context(HOST)
-    server, folder = uvicorn.Server(config), tmp_path_factory.mktemp("mcp")
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
-        thread.start()
-        try:
-            with serving(folder, ca, listener.getsockname()[1], REGO, **RULES) as served:
-                wait_until(lambda: server.started, "the MCP server")
-                served.ran = ran
-                yield served
-        finally:
-            server.should_exit = True
-            thread.join(10)
+    ran, tls = [], ca.server_context(HOST)
+    with (
+        mcp_server(tls, ran, json_response=request.param == "json") as port,
+        serving(tmp_path_factory.mktemp("mcp"), ca, port, REGO, **RULES) as served,
+    ):
+        served.ran = ran
+        yield served
 
 
 @pytest.fixture
