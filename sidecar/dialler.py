@@ -21,7 +21,8 @@ from sidecar.gate.ends import Route
 from sidecar.gate.messages import ReplyHead
 from sidecar.handshakes import read_reply_head
 from sidecar.stream import Stream
-from tokenizer.secret import Secret
+from tokenizer.config import binds
+from tokenizer.secret import Secret, unavailable
 from tokenizer.store import SecretStore
 
 DNS_SECONDS = 10  # for which an answer is reused
@@ -162,7 +163,10 @@ class Dialler:
         proxy = parse_endpoint(url.netloc)
         request = f"CONNECT {target} HTTP/1.1\r\nHost: {target}\r\n".encode()
         if name := self.config.proxy.credentials:
-            login = base64.b64encode((await self._secrets.get(name)).reveal())
+            secret = await self._secrets.get(name)
+            if secret.hosts is not None and not binds(secret.hosts, proxy):
+                raise unavailable(f"secret {name} is not sealed for the corporate proxy")
+            login = base64.b64encode(secret.reveal())
             request += b"Proxy-Authorization: Basic %b\r\n" % login
         stream = None
         try:

@@ -4,13 +4,16 @@ import asyncio
 import logging
 import math
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, wait
 from dataclasses import replace
+from functools import partial
+from urllib.parse import urlsplit
 
 from policies.errors import Code, Refusal
-from tokenizer.config import SecretConfig
-from tokenizer.context import Context, Holder
+from policies.hosts import parse_endpoint
+from tokenizer.config import SecretConfig, binds
+from tokenizer.context import Context, Holder, Post
 from tokenizer.material import Material
 from tokenizer.scrub import Scrubber
 from tokenizer.secret import Secret, unavailable
@@ -133,6 +136,8 @@ class Entry:
     async def _derive(self, read: Material) -> None:
         began, config = self._clock(), self._config
         context = replace(self._context, previous=self._made if read == self._read else None)
+        if read.hosts is not None:
+            context = replace(context, post=partial(_post_within, read.hosts, context.post))
         if type(config).derive is SecretConfig.derive:
             made = config.derive(read, context)
         elif self._deriving and not self._deriving.done():
@@ -160,6 +165,15 @@ class Entry:
         if not self.closed:
             self._scrubber.learn(secret)
         self.secret, self._read, self._made = secret, read, made
+
+
+def _post_within(
+    hosts: tuple[str, ...], post: Post, url: str, headers: Mapping[str, str], body: bytes
+) -> tuple[int, bytes]:
+    """Or whoever can edit the configuration could have a sealed key sent to their own endpoint."""
+    if not binds(hosts, parse_endpoint(urlsplit(url).netloc, 443)):
+        raise unavailable("it is not sealed for its token endpoint", "seal it with that host too")
+    return post(url, headers, body)
 
 
 def _slow_to_derive() -> Refusal:

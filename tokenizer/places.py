@@ -40,7 +40,8 @@ class Places:
 
     async def apply(self, secret: Secret, draft: Draft) -> None:
         def filled(text: bytes, spots: list[_Spot], safe: str | None) -> bytes:
-            pieces, done = [], 0
+            pieces: list[bytes] = []
+            done = 0
             for start, end, value in sorted(spots):
                 if value in self.ours:
                     real = (self.ours[value] or secret).reveal()

@@ -43,17 +43,23 @@ class Reversed(CredentialKind):
 class World:
     """One sidecar, with a secret of each kind and a host for each."""
 
-    def __init__(self, served, api, mutual, key):
+    def __init__(self, served, api, mutual, key, http2):
+        self.http2 = http2
         self.served, self.api, self.mutual, self.env = served, api, mutual, served.env
         self.seen, self.hidden = [json.dumps(served.env)], [*REAL, *key.split("\n")[2:-2]]
 
     def url(self, name, path="/"):
         return f"https://{name}.test:{(self.mutual if name == 'mtls' else self.api).port}{path}"
 
-    def send(self, method, name, path="/", **options):
+    def client(self):
         trust = ssl.create_default_context(cafile=self.env["SSL_CERT_FILE"])
-        with httpx.Client(proxy=self.env["HTTPS_PROXY"], verify=trust, trust_env=False) as client:
+        proxy = self.env["HTTPS_PROXY"]
+        return httpx.Client(proxy=proxy, verify=trust, trust_env=False, http2=self.http2)
+
+    def send(self, method, name, path="/", **options):
+        with self.client() as client:
             answer = client.request(method, self.url(name, path), **options)
+        assert (answer.http_version == "HTTP/2") is self.http2
         self.seen += answer.text, str(answer.headers)
         return answer
 
@@ -103,7 +109,10 @@ def serving(folder, ca, engine, granted=None):
             "plugin": {"kind": "reversed", "source": "env:R_KEY", "env": "PLUGIN", "suffix": "!"},
             "mtls": {"kind": "client-certificate", "source": "env:R_PEM"},
         }
-        rules = [{"host": host, "addresses": ["127.0.0.1/32"]} for host in hosts.values()]
+        http2 = engine == "mitmproxy"  # boto3 still speaks HTTP/1.1 to it
+        rules = [
+            {"host": host, "addresses": ["127.0.0.1/32"], "http2": http2} for host in hosts.values()
+        ]
         config = {
             "secrets": {name: keys[name] | {"hosts": hosts[name]} for name in names},
             "agents": {"lead": {"allow": rules, "secrets": names if granted is None else granted}},
@@ -112,7 +121,7 @@ def serving(folder, ca, engine, granted=None):
         env = {"R_AWS": json.dumps(AWS), "R_KEY": KEY, "R_ODD": AWKWARD, "R_PEM": certificate + key}
         project = Project(folder, config, env | {"PYTHONPATH": f"{ROOT}:{plugin}"})
         with project.serve("lead", "--engine", engine) as served:
-            yield World(served, api, mutual, key)
+            yield World(served, api, mutual, key, http2)
 
 
 @pytest.fixture(scope="module", params=["auto", "mitmproxy"])
@@ -206,8 +215,7 @@ def test_what_cannot_be_signed_again_is_refused_by_name(world):
 
 def test_each_body_on_a_connection_gets_its_own_hmac(world):
     world.api.answer = echo
-    trust = ssl.create_default_context(cafile=world.env["SSL_CERT_FILE"])
-    with httpx.Client(proxy=world.env["HTTPS_PROXY"], verify=trust, trust_env=False) as client:
+    with world.client() as client:
         for body in (b"one", b"two", b"x" * 300_000):
             answer = client.post(world.url("hook"), content=body, headers={"X-Sig": "mine"})
             expected = hmac.new(KEY.encode(), body, "sha256").hexdigest()
@@ -272,6 +280,20 @@ def test_minted_tokens_stay_outside_and_their_placeholders_work(world):
     world.api.answer = reply("<access_token>another-r3al-token</access_token>")
     with pytest.raises(httpx.HTTPError):  # refused or, if its head has gone, cut off
         world.send("POST", "oauth", "/token", auth=login).raise_for_status()
+
+
+def test_a_sandbox_uses_them_and_holds_no_real_value(world):
+    world.api.answer = world.mutual.answer = echo
+    script = f"""
+        curl -fsS {world.url("mtls")} && curl -fsS -d one {world.url("hook")} || exit
+        curl -fsS -d "token=$BODY" {world.url("body")} || exit
+        env; cat /proc/[0-9]*/environ /proc/[0-9]*/cmdline; grep -rs "" "$HOME" .; true
+    """
+    done = world.served.project.exeat("run", "--agent", "lead", "--", "sh", "-c", script)
+    world.seen += done.stdout, done.stderr
+    assert done.returncode == 0, done.stderr
+    assert "AWS_SECRET_ACCESS_KEY=" in done.stdout
+    assert "X-Sig: sha256=****" in done.stdout
 
 
 def test_a_package_adds_a_kind_by_its_entry_point(world):

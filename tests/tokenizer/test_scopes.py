@@ -93,6 +93,30 @@ async def test_a_derived_token_outlasts_an_outage_but_not_its_lifetime():
         await store.get("a")
 
 
+async def test_a_source_that_names_its_hosts_bounds_the_token_endpoint(monkeypatch):
+    class Bounded(Source):
+        def read(self):
+            return Material(b"the-long-lived-key", hosts=("login.test",))
+
+    class Exchanged(SecretConfig):
+        url: str
+
+        def derive(self, material, context):
+            return Material(context.post(self.url, {}, material.value)[1])
+
+    async def endpoint(url, headers, body):
+        return 200, b"a-short-lived-token"
+
+    monkeypatch.setattr("tokenizer.sources.source_named", lambda _: Bounded)
+    urls = {"a": "https://login.test/token", "b": "https://other.test/token"}
+    store = SecretStore({name: Exchanged(**KEYS, url=url) for name, url in urls.items()}, {})
+    store.post = endpoint
+
+    assert (await store.get("a")).reveal() == b"a-short-lived-token"
+    with pytest.raises(Refusal, match="not sealed for its token endpoint"):
+        await store.get("b")
+
+
 def test_an_agent_keeps_only_its_latest_minted_tokens():
     mint, parent = Mint(Scrubber()), Secret("a", b"the-long-lived-key")
     first, *rest = [mint.keep(parent, "token", f"minted-{n:05}") for n in range(MAX_MINTED + 1)]
