@@ -20,12 +20,16 @@ _TRUST_INSIDE = TrustFiles.inside(Path("/etc/exeat-ca"))
 
 def furnish(asked: Command, member: Member, config: Config) -> Command:
     caller = member.caller
+    placeholders = caller.placeholders.environment()
+    # Only with a brokered login: libpq then checks certificates even under sslmode=require.
+    libpq = {"PGSSLROOTCERT": str(_TRUST_INSIDE.bundle)} if "PGPASSWORD" in placeholders else {}
     variables = {
         **client_environment(f"http://{member.address}", _TRUST_INSIDE),
         **config.client_settings(link.grant for link in caller.chain.links),
         **git_settings(caller, config),
+        **libpq,
         **asked.environment,
-        **caller.placeholders.environment(),
+        **placeholders,
     }
     return Command(asked.argv, variables, asked.files)
 

@@ -43,7 +43,8 @@ class Postgres:
     async def serve(self, stream: Stream, entry: Entry) -> None:
         """Any client may come here to be refused in words that it will show."""
         assert entry.target
-        entry, target = replace(entry, tunnel="tcp"), entry.target
+        target = entry.target
+        entry = replace(entry, tunnel="tcp")
         try:
             packet = await self._first_packet(stream, target)
             if packet.startswith(wire.CANCEL):
@@ -237,7 +238,7 @@ class _Server(asyncio.Protocol):
         while kind not in (b"Z", b"E"):
             if len(said) > MAX_MESSAGES:
                 raise Refusal(Code.UPSTREAM_PROTOCOL, "the upstream never says that it is ready")
-            kind, body = await self._hear(paid=False)
+            kind, body = await self._hear(charge=False)
             key = body if kind == b"K" else key
             said.append(wire.message(kind, body))
         self._exchange.reply(ReplyHead(OPENED, b"OK", []), b"", None)
@@ -247,11 +248,11 @@ class _Server(asyncio.Protocol):
     def _say(self, data: bytes) -> None:
         self._exchange.request(data, None)
 
-    async def _hear(self, paid: bool = True) -> tuple[bytes, bytes]:
-        """A message that is passed on is paid for then."""
+    async def _hear(self, charge: bool = True) -> tuple[bytes, bytes]:
+        """A message that is to be passed on is charged then."""
         kind = await self._stream.read(1)
         body = await wire.read_packet(self._stream, Code.UPSTREAM_PROTOCOL)
-        if paid:
+        if charge:
             self._exchange.in_turn(len(body) + 5, lambda: None)
         return kind, body
 

@@ -84,7 +84,7 @@ class Gate:
             request = last.allowed.request if last else self._parse(entry, head, login)
             self._check_caller(caller)
             if request.sealed and head:
-                await unseal(store, request, head)
+                await unseal(store, caller.standing.chain, request, head)
             if request.endpoint.host == DESK_HOST and head and self.desk:
                 return await self.desk(caller, request, upload.prefix)
             allowed = last.allowed if last else await decide(caller, request, upload.prefix)

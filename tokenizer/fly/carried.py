@@ -25,14 +25,17 @@ async def open_tokens(
 class CarriedToken:
     def __init__(self, token: Token) -> None:
         self._token = token
+        self.limits_hosts = token.limits_hosts
         self.name = f"{'+'.join(name for name, _ in token.steps)}:{token.id}"
         self.path = next(filter(None, (step.path() for _, step in reversed(token.steps))), None)
 
     async def apply(self, draft: Draft) -> None:
         parameters = self._token.parameters
         target = draft.path + (b"?" + draft.query if draft.query else b"")
+        own_text = not draft.body_edits and "placeholder" not in parameters
         for _, step in self._token.steps:
             request = Rewrite(draft.method, target, list(draft.headers), time.time())
+            request.searchable = own_text or not draft.body_edits
             if step.reads_body(request, parameters):
                 request.body = await draft.body()
             await asyncio.to_thread(step.apply, request, parameters)

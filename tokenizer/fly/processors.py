@@ -180,6 +180,12 @@ def _choose(asked: str | None, fixed: str, allowed: list[str] | None, default: s
 
 
 def _replace(request: Rewrite, placeholder: str, token: str) -> None:
+    # Were a guess at an earlier value replaced, the body's length would tell that it was right.
+    if not request.searchable:
+        raise refused(
+            "the body already holds a sealed value, so no other placeholder can be replaced",
+            "seal both in one multi_processor, each with its own placeholder",
+        )
     old, new = (placeholder or DEFAULT_PLACEHOLDER).encode(), request.hide(token)
     if len(request.body) + request.body.count(old) * (len(new) - len(old)) > MAX_BODY:
         raise refused(f"with the sealed token in it, the body would be over {MAX_BODY} bytes")

@@ -31,6 +31,7 @@ class Rewrite:
     headers: list[tuple[bytes, bytes]]
     now: float
     body: bytes = b""  # empty unless a processor `reads_body`
+    searchable: bool = True  # the body holds no value that the client's own text could find
     rewritten: bool = False  # the body was
     hidden: list[bytes] = field(default_factory=list)  # to be scrubbed from the reply
     reseal: Reseal | None = None

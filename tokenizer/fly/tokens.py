@@ -78,6 +78,10 @@ class Token:
         if (self._terms.bearer_auth is None) == (self._terms.no_auth is None):
             raise invalid("it needs either bearer_auth or no_auth")
 
+    @property
+    def limits_hosts(self) -> bool:
+        return self._terms.allowed_hosts is not None or bool(self._terms.allowed_host_pattern)
+
     def check_bearer(self, authorizations: Iterable[bytes]) -> None:
         """`authorizations` are the values of Proxy-Authorization."""
         if auth := self._terms.bearer_auth:
