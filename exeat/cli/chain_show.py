@@ -27,7 +27,7 @@ from exeat.identity import admit
 from exeat.revoked import Revocations
 from exeat.rights import effective_rights, written
 from exeat.terminal import note, paint, printable
-from policies.budgets import METERS, format_amount, format_cap, format_pace
+from policies.budgets import METERS, format_amount, format_cap, format_pace, in_units
 from policies.units import format_duration
 
 EXAMPLES = """\
@@ -63,6 +63,8 @@ def run(args: argparse.Namespace) -> int:
                     by_path[path] = {name: row[name] for name in FIELDS}
     rows = [by_path[path] for path in sorted(by_path, key=lambda path: path.split("/"))]
     if args.format != "table":
+        for budget in (each for row in rows for each in row["budgets"]):
+            budget |= {key: in_units(budget["meter"], budget[key]) for key in ("left", "limit")}
         listing.write(rows, args.format, FIELDS, ())
         return 0
     print(paint(printable(f"project {chains[0].project}, issuer {chains[0].issuer}"), "dim"))

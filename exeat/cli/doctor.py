@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from broker.home import private_folder
+from exeat.cli.secrets_check import lone_store
 from exeat.config import Config, load
 from exeat.config.model import DEFAULT_FILE
 from exeat.home import state_home
@@ -160,12 +161,14 @@ def _certificates(path: Path) -> Finding:
 
 
 async def _secrets(config: Config) -> list[Finding]:
-    with closing(SecretStore(config.secrets, os.environ)) as store:
+    with closing(lone_store(config, state_home())) as store:
         return await asyncio.gather(*(_secret(store, name) for name in config.secrets))
 
 
 async def _secret(store: SecretStore, name: str) -> Finding:
     subject, path = f"secret {name}", store.configs[name].source_file
+    if store.configs[name].is_scoped:
+        return Finding("ok", subject, "differs for each agent; `exeat secrets check` reads it")
     try:
         if outages := await Placeholders(store).issue([name]):
             return Finding("FAIL", subject, outages[0], "check VAULT_ADDR and `vault status`")
@@ -173,4 +176,4 @@ async def _secret(store: SecretStore, name: str) -> Finding:
         return Finding("FAIL", subject, error.reason, error.hint)
     if path and path.stat().st_mode & stat.S_IROTH:
         return Finding("warn", subject, f"anyone may read {path}", f"chmod 600 {path}")
-    return Finding("ok", subject, f"resolves from {store.configs[name].source}")
+    return Finding("ok", subject, f"resolves from {store.configs[name].shown_source}")

@@ -72,9 +72,17 @@ def run(args: argparse.Namespace) -> int:
     return int(bool(left_behind) or any(row["status"] == "failed" for row in rows))
 
 
-async def _check(config: Config, home: Path, names: list[str], chains: list[Chain]) -> list[Row]:
+def lone_store(config: Config, home: Path) -> SecretStore:
+    """One that reaches token endpoints with no sidecar running."""
     store = SecretStore(config.secrets, os.environ, home=home, sections=config.sections)
-    store.post = partial(errands.post, Dialler(config.upstream, config.limits, store, set()))
+    # Made late, so that a bad CA file fails only the secrets that need it.
+    dialler = partial(Dialler, config.upstream, config.limits, store, set())
+    store.post = lambda *request: errands.post(dialler(), *request)
+    return store
+
+
+async def _check(config: Config, home: Path, names: list[str], chains: list[Chain]) -> list[Row]:
+    store = lone_store(config, home)
     holders = {chain: holder_of(chain, "check") for chain in chains}
     room = asyncio.Semaphore(AT_ONCE)
 
