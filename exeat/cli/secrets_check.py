@@ -95,7 +95,7 @@ async def _check(config: Config, home: Path, names: list[str], chains: list[Chai
             return row | {"status": "skipped", "reason": reason}
         try:
             async with room:
-                version = (await store.get(name, chain and holders[chain])).version
+                version = (await store.get(name, holders[chain] if chain else None)).version
         except Refusal as fault:
             why = {"code": fault.code.value, "reason": fault.reason, "hint": fault.hint}
             return row | {"status": "failed", **why}
