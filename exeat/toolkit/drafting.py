@@ -41,6 +41,13 @@ def rules_for(
 def merged(rules: Iterable[AllowRule]) -> list[Data]:
     """Allows just what `rules` do, with fewer of them."""
     data = [plain_data(rule) for rule in rules]
+    # A rule that lets a repository be pushed to lets it be fetched too.
+    fetches = [
+        rule | {"git": {"repos": rule["git"]["repos"]}}
+        for rule in data
+        if rule.get("git", {}).get("push")
+    ]
+    data = [rule for rule in data if rule not in fetches]
     for place in _JOINED:
         groups: dict[str, Data] = {}
         for rule in data:

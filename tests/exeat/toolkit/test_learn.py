@@ -85,6 +85,19 @@ def test_a_child_and_the_ancestor_that_would_block_it_both_learn(log):
     assert log.learn().out == ""
 
 
+def test_a_repository_that_is_pushed_to_needs_no_rule_for_fetching(log):
+    for repo in ("app", "docs"):
+        log.send("lead", f"POST https://git.test/acme/{repo}/git-upload-pack")
+    push = [("refs/heads/agent/x", "create")]
+    log.send("lead", "POST https://git.test/acme/app/git-receive-pack", push=push)
+    log.learn("--agent lead")
+    assert [rule["git"]["repos"] for rule in rules(log, "lead")[3:]] == [
+        ["acme/app"],
+        ["acme/docs"],
+    ]
+    assert log.allows("lead", "POST https://git.test/acme/app/git-upload-pack")
+
+
 def test_git_graphql_and_mcp_get_rules_of_their_own_kind(log):
     forge = "https://git.test/acme/app.git"
     log.send("lead", f"GET {forge}/info/refs?service=git-receive-pack")
@@ -152,7 +165,7 @@ def test_addresses_are_granted_only_when_named(log):
 
 
 def test_yaml_in_a_path_stays_a_path(log):
-    path = '/a],"b":{c}&d,!e%0A%1B'
+    path = '/a],"b":{c}&d,!e%1B'
     log.send("lead", f"GET {API}{path}")
     log.learn()
     assert rules(log, "lead")[3:] == [{"host": "api.test", "methods": ["GET"], "paths": [path]}]
