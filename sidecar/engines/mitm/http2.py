@@ -15,7 +15,7 @@ from h2.config import H2Configuration
 from h2.errors import ErrorCodes
 from h2.exceptions import DenialOfServiceError, ProtocolError
 from h2.settings import SettingCodes
-from hyperframe.frame import Frame, GoAwayFrame
+from hyperframe.frame import Frame, GoAwayFrame, SettingsFrame
 from mitmproxy.proxy import events
 from mitmproxy.proxy.layer import CommandGenerator
 from mitmproxy.proxy.layers.http import _events as http
@@ -37,6 +37,7 @@ CLIENT_WINDOW = 256 * 1024  # what one stream may have on its way when it is pau
 UPSTREAM_WINDOW = 1024 * 1024  # more, since the upstream is further off
 
 _CONNECTION_CREDIT = 2**30
+_KNOWN_SETTINGS = frozenset(SettingCodes)
 
 # At DEBUG it logs every header block, and a program that embeds the sidecar may log at that level.
 logging.getLogger("hpack").setLevel(logging.INFO)
@@ -68,7 +69,8 @@ class Frames(BufferedH2Connection):
     def __init__(self, config: H2Configuration, window: int, max_head: int) -> None:
         super().__init__(config)
         self.received = 0  # whole frames
-        self.resets_left: int | None = None
+        self.resets_left: int | None = None  # a change of settings counts as one
+        self._window_grew = False
         self.last_stream: int | None = None  # that the peer will serve, once it is going away
         self.encoder = _LiteralEncoder()
         # Room above the limit lets a head that is a little too large be refused on its own stream.
@@ -95,10 +97,17 @@ class Frames(BufferedH2Connection):
         read = super().receive_data(data)
         if self.unfinished > self._max_block:  # h2 would first take in 16 MiB
             raise TooLarge
+        if self._window_grew:
+            self._window_grew = False
+            super().connection_window_updated()
         # The connection's window is never held back: that would stall a paused stream's neighbours.
         if self.inbound_flow_control_window < _CONNECTION_CREDIT:
             self.increment_flow_control_window(_CONNECTION_CREDIT)
         return read
+
+    def connection_window_updated(self) -> None:
+        """It visits every waiting stream, so it is done once for a read, and not for each frame."""
+        self._window_grew = True
 
     def acknowledge_received_data(self, acknowledged_size: int, stream_id: int) -> None:
         """Left to `replenish`, which is called only while the bytes have somewhere to go."""
@@ -125,13 +134,23 @@ class Frames(BufferedH2Connection):
 
     def _receive_frame(self, frame: Frame) -> list[h2.events.Event]:
         self.received += 1
+        if isinstance(frame, SettingsFrame):
+            self._count_reset("changes its settings too often")  # CVE-2019-9515
+            # RFC 9113 section 6.5.2 says to ignore the others. h2 would keep 50 MB of them.
+            frame.settings = {
+                code: value for code, value in frame.settings.items() if code in _KNOWN_SETTINGS
+            }
         read = super()._receive_frame(frame)
         # CVE-2023-44487: a stream that is reset at once escapes the limit on open streams.
-        if self.resets_left is not None and read and isinstance(read[0], h2.events.StreamReset):
+        if read and isinstance(read[0], h2.events.StreamReset):
+            self._count_reset("is one of too many that were cancelled")
+        return read
+
+    def _count_reset(self, complaint: str) -> None:
+        if self.resets_left is not None:
             self.resets_left -= 1
             if self.resets_left < 0:
-                raise Unfit("is one of too many that were cancelled")
-        return read
+                raise Unfit(complaint)
 
     def _receive_goaway_frame(
         self, frame: GoAwayFrame

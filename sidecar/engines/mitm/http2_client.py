@@ -19,7 +19,7 @@ from sidecar.gate.phases import Gate, too_many
 from sidecar.gate.records import as_refusal
 from sidecar.stream import Stream
 
-MAX_RESETS = 1000  # at once, on one connection
+MAX_RESETS = 1000  # at once, on one connection; changes of settings count too
 RESETS_A_SECOND = 200
 DISCARD_SECONDS = 5  # of an upload that has had its answer: some clients read only after sending
 
@@ -203,6 +203,7 @@ class ClientChannel(Channel):
             event = http.ResponseHeaders(self.number, response, not (data or end or end is None))
         if end is not None:
             self._exchange = self._upstream = None
+            self._block = []  # a reply that is never read would keep it, outside any limit
         self._connection.write(self, event, data, end)
         if end is not None:
             self._replied = True
