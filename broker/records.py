@@ -95,7 +95,8 @@ def _text(text: str, limit: int) -> str:
 
 
 def _that_fit(pairs: Iterable[tuple[str, object]], room: int) -> Iterator[tuple[str, object]]:
-    for pair in pairs:
+    """The smallest first, so that an agent's long text can't crowd out who approved it."""
+    for pair in sorted(pairs, key=lambda pair: len(orjson.dumps(pair))):
         if (size := len(orjson.dumps(pair))) <= room:
             room -= size
             yield pair

@@ -77,6 +77,15 @@ async def test_any_text_is_recorded_and_bounded(home):
     assert verify(home).ok
 
 
+async def test_what_an_agent_wrote_cannot_crowd_the_approver_out_of_a_record(home):
+    async with open_broker(home) as broker:
+        recorder = recorder_for(broker, family(home))
+        for last in range(0, 256, 8):
+            paths = ["p" * 256] * 31 + ["p" * last]
+            decide(recorder, detail={"paths": paths, "approval": {"id": "1", "by": "operator"}})
+    assert {row.approver for row in audit_rows(home)} == {"operator"}
+
+
 async def test_a_turn_is_one_write_and_a_cancelled_waiter_harms_no_other(home, monkeypatch):
     async with open_broker(home) as broker:
         recorder, writes, write = recorder_for(broker, family(home)), [], os.write
