@@ -196,7 +196,7 @@ def _too_fast(obstacle: TooFast) -> Refusal:
 def spent(shortfall: Shortfall, now: float) -> Refusal:
     cap, need, unused = shortfall
     budget = format_cap(cap.meter, cap.limit or 0, cap.per)
-    state = f"has {unused:,} bytes left, and this needs {need:,}" if unused else "is spent"
+    state = f"had {unused:,} bytes left when {need:,} were needed" if unused else "is spent"
     resets = resets_at(cap.per, now)
     wait = f"it resets at {resets:%Y-%m-%d %H:%M} UTC" if resets else "it does not reset"
     reason = f"the budget of {cap.path}, {budget}, {state}; {wait}"

@@ -106,6 +106,8 @@ class Session:
             caller.isolation, caller.profile = isolation, profile
             async with LocalBroker(home, store, approvals=config.approvals) as broker:
                 session = cls(config, home, identity, held, policy, broker, caller, engine)
+                if broker.revoked(chain):
+                    note(f"warning: {chain.path} is revoked, so every request will be refused")
                 chores = [follow(lambda: session._policy, session._adopt, note)]
                 if not identity.renewable:
                     chores.append(session._keep_verified())

@@ -80,7 +80,7 @@ class Caller:
         self.exchanges: set[Exchange] = set()
         self.refused = 0  # all refusals, including those that found `refusals` full
         self.recent: deque[Refusal] = deque(maxlen=MAX_RECENT)
-        self._tallies: dict[tuple[Code, str, str], Tally] = {}
+        self._tallies: dict[tuple[Code, str, str, str], Tally] = {}
 
     @property
     def chain(self) -> Chain:
@@ -97,11 +97,14 @@ class Caller:
     def refusals(self) -> list[Tally]:
         return list(self._tallies.values())
 
-    def tally(self, refusal: Refusal, method: str, destination: str, path: str) -> None:
+    def tally(
+        self, refusal: Refusal, method: str, destination: str, path: str, about: str = ""
+    ) -> None:
+        """`about` keeps apart refusals that need different rules, such as two repositories'."""
         self.refused += 1
         self.recent.append(refusal)
-        key = (refusal.code, method, destination)
+        key = (refusal.code, method, destination, about)
         if key not in self._tallies and len(self._tallies) < MAX_TALLIES:
-            self._tallies[key] = Tally(*key, path, refusal.reason, refusal.hint)
+            self._tallies[key] = Tally(*key[:3], path, refusal.reason, refusal.hint)
         if key in self._tallies:
             self._tallies[key].count += 1

@@ -102,4 +102,5 @@ def _tally(caller: Caller, request: Request, refusal: Refusal) -> None:
     # Neither is news to the user: many clients wait to be asked for a credential, or hang up.
     if refusal.code not in (Code.PROXY_AUTH_REQUIRED, Code.CLIENT_CLOSED):
         destination = str(request.endpoint) if request.endpoint.host else ""
-        caller.tally(refusal, request.methods[0] or "CONNECT", destination, request.path)
+        about = f"{request.git.service} {request.git.repo}" if request.git else ""
+        caller.tally(refusal, request.methods[0] or "CONNECT", destination, request.path, about)

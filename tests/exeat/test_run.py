@@ -63,6 +63,19 @@ def test_a_refusal_is_explained_with_or_without_the_proxy_variables(exeat):
     assert "b.test" in done.stderr and "c.test:8443" in done.stderr
 
 
+def test_each_refused_repository_has_its_own_line_in_the_summary(exeat):
+    script = "git ls-remote https://b.test/acme/app; git ls-remote https://b.test/acme/docs"
+    done = exeat("run", "--allow", "a.test", "--", "sh", "-c", f"({script}) 2>/dev/null")
+    assert "fetching b.test/acme/app" in done.stderr
+    assert "fetching b.test/acme/docs" in done.stderr
+
+
+def test_a_revoked_agent_starts_with_a_warning(exeat, tmp_path):
+    (tmp_path / "work/exeat.yaml").write_text("version: 1\nagents: {lead: {}}")
+    exeat("revoke", "--agent", "lead")
+    assert "lead is revoked" in exeat("run", "--agent", "lead", "--", "true").stderr
+
+
 def test_a_configuration_that_the_command_wrote_waits_for_trust(exeat):
     script = "echo 'version: 1\nagents: {lead: {}}' > exeat.yaml"
     assert exeat("run", "--allow", "a.test", "--", "sh", "-c", script).returncode == 0
