@@ -40,7 +40,7 @@ class NoRuntime:
 class Unconfined:
     def __init__(self, spec: SandboxSpec) -> None:
         self.warnings = [WARNING]
-        self.pid = os.getpid()
+        self.pid = os.getpid()  # the command is a plain child of the launcher
         # Every user of this machine can reach a port on its loopback interface.
         self.credential: str | None = secrets.token_hex(24)
         self._spec = spec
@@ -54,21 +54,15 @@ class Unconfined:
         return Listeners(proxy)
 
     async def run(self, command: Command) -> int:
-        spec, loop = self._spec, asyncio.get_running_loop()
-        folder = spec.workspace.source if spec.workspace else spec.home
+        loop = asyncio.get_running_loop()
+        relayed = [number for number in RELAYED if signal.getsignal(number) != signal.SIG_IGN]
+        for number in relayed:  # first, or a signal could end the launcher and leave the command
+            loop.add_signal_handler(number, self._relay, number)
         try:
-            process = subprocess.Popen(command.argv, cwd=folder, env=self._environment(command))
+            code = await asyncio.to_thread(self._start(command).wait)
         except OSError as error:
             print(f"exeat: can't run {command.argv[0]!r}: {error.strerror}", file=sys.stderr)
             return NOT_FOUND if isinstance(error, FileNotFoundError) else NOT_EXECUTABLE
-        self._process, self.pid = process, process.pid
-        relayed = [number for number in RELAYED if signal.getsignal(number) != signal.SIG_IGN]
-        for number in relayed:
-            loop.add_signal_handler(number, self._relay, process, number)
-        try:
-            with suppress(ExeatError):  # it may have ended already
-                spec.enrol(process.pid)
-            code = await asyncio.to_thread(process.wait)
         finally:
             self.stop()
             for number in relayed:
@@ -84,6 +78,14 @@ class Unconfined:
         if self._process:
             self._process.wait()
         self._owned.close()
+
+    def _start(self, command: Command) -> subprocess.Popen[bytes]:
+        spec = self._spec
+        folder = spec.workspace.source if spec.workspace else spec.home
+        self._process = subprocess.Popen(command.argv, cwd=folder, env=self._environment(command))
+        with suppress(ExeatError):  # it may have ended already
+            spec.enrol(self._process.pid)
+        return self._process
 
     def _environment(self, command: Command) -> dict[str, str]:
         """No file can be laid where a variable expects it, so the variable follows the file."""
@@ -102,9 +104,9 @@ class Unconfined:
             variables[name] = value
         return variables
 
-    @staticmethod
-    def _relay(process: subprocess.Popen[bytes], number: int) -> None:
+    def _relay(self, number: int) -> None:
         with suppress(OSError), open("/dev/tty", "rb", buffering=0) as terminal:
             if number in _KEYS and os.tcgetpgrp(terminal.fileno()) == os.getpgrp():
                 return  # the terminal has sent it to the whole job
-        process.send_signal(number)
+        if self._process:
+            self._process.send_signal(number)

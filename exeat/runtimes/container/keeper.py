@@ -7,7 +7,6 @@ import signal
 import socket
 import struct
 import subprocess
-import sys
 import tempfile
 from contextlib import suppress
 from typing import Any, NoReturn
@@ -74,7 +73,7 @@ def _start_engine(orders: dict[str, Any]) -> tuple[subprocess.Popen[bytes], Chan
         # Through the host's own loader, so that Python runs in any image, or in none.
         search = ":".join(f"/{OWN}{each}" for each in libraries)
         start = [f"/{OWN}{loader}", "--library-path", search] if loader else []
-        start += [f"/{OWN}{os.path.realpath(sys.executable)}", *orders["init"]]
+        start += orders["init"]
         argv += [*(word.replace("{init}", start[0]) for word in orders["start"]), *start[1:]]
         engine = subprocess.Popen(argv, env=orders["environment"])
         ended = linux.call("pidfd_open", engine.pid)

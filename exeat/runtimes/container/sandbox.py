@@ -30,8 +30,10 @@ class ContainerSandbox(NamespaceSandbox):
     keeper = "exeat.runtimes.container.keeper"
 
     def __init__(self, spec: SandboxSpec, view: View | None, engine: Engine) -> None:
-        source = real(SOURCE)
-        needed = (real(sys.executable), real(sysconfig.get_path("stdlib")), source / "exeat")
+        # A venv's copy of Python would look for its library by a path that is not inside.
+        python, source = real(getattr(sys, "_base_executable", sys.executable)), real(SOURCE)
+        init = entry_arguments("exeat.runtimes.container.init", Path(f"/{OWN}{source}"))
+        needed = (python, real(sysconfig.get_path("stdlib")), source / "exeat")
         super().__init__(
             spec,
             view,
@@ -39,7 +41,7 @@ class ContainerSandbox(NamespaceSandbox):
             mount=engine.mount,
             start=engine.start,
             environment=dict(engine.environment),
-            init=entry_arguments("exeat.runtimes.container.init", Path(f"/{OWN}{source}")),
+            init=[f"/{OWN}{python}", *init],
             needed=[os.fspath(path) for path in needed],
             temporary=tempfile.gettempdir(),
             has_image=spec.image is not None,
