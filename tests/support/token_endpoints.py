@@ -38,13 +38,13 @@ class Minter(Upstream):
         self.url = f"https://{self.host}"
         self.lifetime = lifetime
         self.minted = {}
-        self.answer = self._serve
+        self.answer = self._respond
 
     def new_token(self, asked):
         self.minted[token := secrets.token_hex(20)] = time.time() + self.lifetime, asked
         return token
 
-    def _serve(self, request, wire):
+    def _respond(self, request, wire):
         if request.method == "POST":
             wire.send(self.mint(request))
             raise EOFError
