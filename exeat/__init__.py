@@ -1,6 +1,7 @@
 """exeat: a deny-by-default sidecar proxy for AI agent sandboxes.
 
-The names in `__all__` are the whole public Python API. Each is imported when first used.
+The names in `__all__`, and those in `exeat.plugin`, are the whole public Python API. Each is
+imported when first used.
 """
 
 from importlib import import_module

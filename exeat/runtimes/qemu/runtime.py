@@ -22,7 +22,7 @@ from exeat.runtimes.qemu.machine import IMAGE, KVM_DESCRIPTOR, LIBRARY, PLAN, py
 from exeat.runtimes.steps import Kind, Step
 from exeat.runtimes.streams import RELAYED, TO_GROUP
 from exeat.runtimes.survey import is_socket
-from exeat.runtimes.view import View, plan_view, sibling_view
+from exeat.runtimes.view import View, plan_view
 from policies.errors import ExeatError
 
 DEFAULT_MEMORY = 2 << 30
@@ -92,15 +92,6 @@ class QemuSandbox(NamespaceSandbox):
             self.warnings.append(
                 f"can't use {kvm.DEVICE} ({error.strerror}), so the VM is emulated"
             )
-
-    def sibling(self, *, read_only: bool) -> "QemuSandbox":
-        """A machine too: a child is trusted no further than its parent."""
-        if self._hung_up:
-            raise ExeatError("the parent's sandbox has ended")
-        view = sibling_view(self._view, self._listings, read_only=read_only)
-        sibling = QemuSandbox(self._spec, view)
-        self._siblings = [*(each for each in self._siblings if not each._hung_up), sibling]
-        return sibling
 
     def proceed(self) -> None:
         super().proceed()
