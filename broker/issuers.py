@@ -13,8 +13,8 @@ from pydantic.functional_validators import PlainValidator
 
 from broker import jwks
 from broker.chains import LOCAL_ISSUER, Chain, Issuers, UnknownIssuer, verify_chain
-from broker.issuer_key import issuer_public_keys
 from broker.config import Trust
+from broker.issuer_key import issuer_public_keys
 from broker.keyfiles import MAX_KEYS, PREFIX, parse_public_keys, read_public_keys
 from policies.errors import Code, ExeatError, Refusal
 from policies.grants import AllowRule, Host, Network, SecretNames

@@ -44,7 +44,8 @@ def compile_pattern(pattern: str) -> Compiled:
 
 def literal_prefix(patterns: Iterable[str]) -> str:
     """What everything that any of the patterns matches starts with."""
-    return commonprefix([pattern.partition("*")[0].removesuffix("/") for pattern in patterns])
+    starts = [pattern.partition("*")[0].removesuffix("/") for pattern in patterns]
+    return commonprefix(starts)  # noqa: RUF071 - by characters is what is wanted
 
 
 def covers(wide: str, narrow: str) -> bool:
