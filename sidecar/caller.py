@@ -10,6 +10,7 @@ from policies.errors import Code, Refusal
 from policies.grants import AllowRule
 from policies.hosts import Endpoint
 from policies.policy import Judge
+from sidecar.futility import Futility
 from tokenizer.context import Holder
 from tokenizer.placeholders import Placeholders
 
@@ -78,6 +79,7 @@ class Caller:
         self.isolation = "none"
         self.profile = ""  # NAME@VERSION
         self.exchanges: set[Exchange] = set()
+        self.futility = Futility()
         self.refused = 0  # all refusals, including those that found `refusals` full
         self.recent: deque[Refusal] = deque(maxlen=MAX_RECENT)
         self._tallies: dict[tuple[Code, str, str, str], Tally] = {}

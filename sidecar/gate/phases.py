@@ -191,6 +191,8 @@ class Gate:
             raise Refusal(Code.SHUTTING_DOWN, "the sidecar is shutting down", retry_after=1)
         if len(caller.exchanges) > self.limits.connections:
             raise too_many(self.limits.connections)
+        if caller.futility.debt:
+            caller.futility.check(self.clock())
         self._check_chain(caller.standing)
 
     def _check_chain(self, standing: Standing) -> None:

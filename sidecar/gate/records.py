@@ -51,6 +51,8 @@ class Records:
         address: str = "",
     ) -> None:
         code, refused = None, False
+        if caller.futility.debt or not sent:
+            caller.futility.settle(paid=bool(sent or received))
         if refusal:
             code = refusal.code
             failed = code is Code.CLIENT_CLOSED or code.status in (502, 504)
