@@ -56,9 +56,12 @@ class Widened(Matcher):
     def spans(self, data: bytes) -> list[Span]:
         spans = self.base.spans(data)
         for piece in self._pieces:
-            at = -1
-            while (at := data.find(piece, at + 1)) >= 0:
-                spans.append((at, at + len(piece)))
+            size, at = len(piece), data.find(piece)
+            while at >= 0:
+                spans.append((at, at + size))
+                # Of the matches that overlap this one, the last covers all that the others do.
+                last = data.rfind(piece, at + 1, at + 2 * size)
+                at = last if last >= 0 else data.find(piece, at + size)
         return spans
 
 

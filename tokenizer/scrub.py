@@ -68,6 +68,10 @@ class Scrubber:
         """For one request, whose signatures are not worth compiling a new matcher for."""
         return _Also(self, _forms(piece for value in values for piece in scrubbable(value)))
 
+    def refusing(self) -> "Scrubber":
+        """One that raises where this would mask."""
+        return _Refusing(self)
+
     def scrub(self, data: bytes) -> bytes:
         """Mask a complete piece, such as a head or a message. If clean, it is the same object."""
         spans = self.matcher().spans(data)
@@ -96,6 +100,24 @@ class _Also(Scrubber):
         if self._widened.base is not self._base.matcher():
             self._widened = Widened(self._base.matcher(), self._literals)
         return self._widened
+
+
+class _Refusing(Scrubber):
+    def __init__(self, base: Scrubber) -> None:
+        self._base = base
+        self._alarm = _Alarm(base.matcher(), ())
+
+    def matcher(self) -> Matcher:
+        if self._alarm.base is not self._base.matcher():
+            self._alarm = _Alarm(self._base.matcher(), ())
+        return self._alarm
+
+
+class _Alarm(Widened):
+    def spans(self, data: bytes) -> list[Span]:
+        if self.base.spans(data):
+            raise Refusal(Code.SECRET_ECHOED, "the upstream sent a secret back")
+        return []
 
 
 def _forms(values: Iterable[bytes]) -> set[bytes]:

@@ -40,7 +40,7 @@ class ReplyFilter:
     def __init__(self, allowed: Allowed, scrubber: Scrubber, draft: Draft | None = None) -> None:
         self._allowed = allowed
         self._request = allowed.request
-        self._scrubber = scrubber.also(draft.hidden) if draft and draft.hidden else scrubber
+        self._scrubber = _widened(scrubber, draft, len(allowed.request.carried))
         self._edits = draft.reply_edits if draft else ()
         self._body: BodyScrubber | None = None
         self._matched = False
@@ -159,6 +159,18 @@ class _Edited:
 def _unsize(head: ReplyHead) -> None:
     head.headers = [each for each in head.headers if each[0].lower() != b"content-length"]
     head.sized, head.block = False, b""
+
+
+def _widened(scrubber: Scrubber, draft: Draft | None, tokens: int) -> Scrubber:
+    """An agent can seal a guess at a value, and its mask would show whether the guess was right.
+
+    So with a sealed token, an echo of any value from elsewhere ends the reply.
+    """
+    if not (draft and draft.hidden):
+        return scrubber
+    if tokens > 1:
+        return scrubber.also(draft.hidden).refusing()
+    return (scrubber.refusing() if tokens else scrubber).also(draft.hidden)
 
 
 def head_too_large() -> Refusal:

@@ -170,6 +170,16 @@ def test_a_token_is_injected_scrubbed_and_recorded(served, send, api):
     assert row.protocol == "https" and row.detail["sealed"][0].startswith("inject_processor:")
 
 
+@pytest.mark.parametrize("guess", ["Bearer r", "Bearer x"])
+def test_a_mask_does_not_tell_whether_a_guess_is_right(send, api, guess):
+    guessing = {"inject_processor": {"token": guess, "dst": "X-Guess"}}
+    api.answer = reply(f"Bearer {REAL}")  # which is also the value of a brokered secret
+    assert send(guessing)["Exeat-Denied"] == "secret_echoed"
+    api.answer = reply(f"Bearer {REFRESH}")
+    real = {"inject_processor": {"token": REFRESH}}
+    assert send(real, guessing)["Exeat-Denied"] == "secret_echoed"
+
+
 def test_tokens_and_processors_apply_in_order(send, api):
     listed = {"token": REFRESH, "allowed_fmt": ["a %s", "b %s"], "allowed_dst": ["x-a", "x-b"]}
     send({"multi_processor": [{"oauth2_processor": PAIR}, {"inject_processor": listed}]})
@@ -254,8 +264,8 @@ def test_client_credentials_are_traded_and_a_failure_is_passed_on(send, api):
     assert send(token).json()["expires_in"] == 30
     form = f"grant_type=client_credentials&client_id=id&client_secret={REAL}"
     assert api.requests[0].body == form.encode()
-    api.answer = reply(f"no such {REAL}", 401)
-    assert send(token).body == b"no such " + b"*" * len(REAL)
+    api.answer = reply("no such client", 401)
+    assert send(token).body == b"no such client"
 
 
 def test_a_github_app_is_judged_by_the_path_that_it_takes(send, api):

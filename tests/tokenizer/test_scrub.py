@@ -131,3 +131,8 @@ def test_only_the_oldest_values_of_a_rotating_secret_are_forgotten():
     for value in values:
         scrubber.learn(Secret("rotating", value))
     assert [value for value in [TOKEN, *values] if scrubber.scrub(value) == value] == values[:1]
+
+
+def test_one_requests_values_are_masked_wherever_they_overlap():
+    scrubber = Scrubber().also([b"abababab"])
+    assert scrubber.scrub(b"<" + b"ab" * 11 + b"a> abababab") == b"<" + b"*" * 22 + b"a> ********"
