@@ -214,7 +214,7 @@ class SecretConfig(Model):
         keys = apply_preset(keys)
         kind = kind_named(str(keys.get("kind", "token")))
         if not (isinstance(kind, type) and issubclass(kind, SecretConfig)):
-            raise ValueError("this kind is not a subclass of exeat.CredentialKind")
+            raise ValueError("this kind is not a subclass of exeat.plugin.CredentialKind")
         return handler(keys) if kind is cls else kind.model_validate(keys, context=info.context)
 
     @model_validator(mode="after")

@@ -30,7 +30,7 @@ ACCESS, REFRESH = "r3alM1ntedAccess0123456789", "r3alM1ntedRefresh0123456789"
 REAL = [*AWS.values(), KEY, AWKWARD, ACCESS, REFRESH]
 
 PLUGIN = """
-from tokenizer.kinds.api import CredentialKind, Material
+from exeat.plugin import CredentialKind, Material
 
 class Reversed(CredentialKind):
     suffix: str
