@@ -135,7 +135,7 @@ def test_a_tls_tunnel_carries_nothing_but_tls(gate, world):
 
 @each_way
 @pytest.mark.parametrize("site", ["other", "closed_port"])
-@pytest.mark.parametrize("opening", [b"SSH-2.0-client\r\n", b"\0\0\0\x08\x04\xd2\x16\x2f"])
+@pytest.mark.parametrize("opening", [b"SSH-2.0-client\r\n", b"\x10\x0c\0\4MQTT"])
 def test_no_tunnel_opens_without_a_rule_for_one(gate, world, site, opening):
     assert turned_away(gate, getattr(world, site), opening) in ("not_allowed", "tunnel_not_allowed")
     assert not world.dialled
