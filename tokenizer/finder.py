@@ -160,7 +160,6 @@ class Finder:
         secrets = sorted(named.union(name for name in self._ambient if name in bound))
         # An ambient secret stands beside whatever else a request logs in with.
         brokered = [config for config in bound.values() if not config.ambient]
-        held = self._names.values()
         return Found(
             tuple(secrets),
             tuple(name for name in secrets if name not in bound),
@@ -169,7 +168,7 @@ class Finder:
             {pair: c for pair, c in in_query.items() if c.names},
             tuple((name, bound[name]) for name in secrets if name in bound and bound[name].acts),
             bool(brokered),
-            tuple(n for n, c in bound.items() if (c.has_more_places or c.mints) and n in held),
+            tuple(n for n, c in bound.items() if c.has_more_places or c.mints),
             self.minted,
         )
 

@@ -11,6 +11,8 @@ from dataclasses import dataclass
 from typing import Any
 from urllib.parse import quote_from_bytes
 
+from policies.errors import Code, Refusal
+from policies.paths import readings
 from tokenizer.config import TOKEN_MARK, SecretConfig
 from tokenizer.credentials import unescape
 from tokenizer.draft import Draft
@@ -22,6 +24,9 @@ type Ours = Mapping[bytes, Secret | None]
 type _Spot = tuple[int, int, bytes]  # a start, an end, and the value that stands between
 
 FORM = b"application/x-www-form-urlencoded"
+
+_PLAIN_TYPE = re.compile(rb'(?i)[^;,]+(;[ \t]*charset=("?)(utf-8|us-ascii|iso-8859-1)\2)?')
+_FORM_NAME = re.compile(rb"[\w.~*%+$:@\[\]-]*")
 
 
 @dataclass(frozen=True, slots=True, repr=False)
@@ -36,7 +41,11 @@ class Places:
         """The placeholders in declared places, and whether any such place holds something else."""
         values = [value for _, _, value in self._in_path(path) + self._in_body(body)]
         ours = [value for value in values if value in self.ours]
-        return ours, len(ours) < len(list(filter(None, values)))
+        if self.config.path_prefix:  # a server may decode or tidy the path before it looks
+            for reading in readings(path.decode(errors="surrogateescape")):
+                spots = self._in_path(reading.encode(errors="surrogateescape"))
+                values += [value for _, _, value in spots]
+        return ours, any(value and value not in self.ours for value in values)
 
     async def apply(self, secret: Secret, draft: Draft) -> None:
         def filled(text: bytes, spots: list[_Spot], safe: str | None) -> bytes:
@@ -46,14 +55,32 @@ class Places:
                 if value in self.ours:
                     real = (self.ours[value] or secret).reveal()
                     escaped = quote_from_bytes(real, safe) if safe is not None else _quoted(real)
-                    draft.hidden += [escaped.encode()] if escaped.encode() != real else []
+                    if escaped.encode() not in (real, *draft.hidden):
+                        draft.hidden.append(escaped.encode())
                     pieces += text[done:start], escaped.encode()
                     done = end
             return b"".join(pieces) + text[done:]
 
         draft.path = filled(draft.path, self._in_path(draft.path), safe=":")
         if self.media_type and (spots := self._in_body(body := await draft.body())):
-            draft.set_body(filled(body, spots, "" if self.media_type == FORM else None))
+            swapped = filled(body, spots, "" if self.media_type == FORM else None)
+            if swapped != body:
+                self._refuse_a_second_reading(draft.header(b"content-type") or b"", body)
+            draft.set_body(swapped)
+
+    def _refuse_a_second_reading(self, content_type: bytes, body: bytes) -> None:
+        """A server that read it otherwise would find the secret in a field that it may publish.
+
+        Many take JSON whatever it is called, and `{"comment": "&token=...&"}` is also a form.
+        """
+        names = (pair.partition(b"=")[0] for pair in body.split(b"&"))
+        odd_form = self.media_type == FORM and not all(map(_FORM_NAME.fullmatch, names))
+        if odd_form or not _PLAIN_TYPE.fullmatch(content_type):
+            raise Refusal(
+                Code.UNSAFE_FOR_SECRET,
+                "this body could be read in two ways, so no secret is put in it",
+                "send one Content-Type, with no parameter but charset=utf-8, and escape each name",
+            )
 
     def _in_path(self, path: bytes) -> list[_Spot]:
         before, mark, _ = self.config.path_prefix.encode().partition(TOKEN_MARK.encode())
@@ -85,7 +112,8 @@ class Places:
             spots[name := f"{stem}{match.start()}"] = (*match.span(1), match[1])
             return b'"%b"' % name.encode()
 
-        tagged = re.sub(b'"(%b)"' % b"|".join(map(re.escape, self.ours)), tag, body)
+        any_of_ours = b"|".join(map(re.escape, self.ours)) or b"(?!)"
+        tagged = re.sub(b'"(%b)"' % any_of_ours, tag, body)
         try:
             document = json.loads(tagged.decode(), object_pairs_hook=tuple)
         except (ValueError, RecursionError):

@@ -207,6 +207,7 @@ def test_what_cannot_be_signed_again_is_refused_by_name(world):
         "signed chunks": {"headers": aws_header(world) | chunks},
         "SigV4a": {"headers": aws_header(world, "AWS4-ECDSA-P256-SHA256")},
         "presigned URL": {"params": {"X-Amz-Credential": scope}},
+        "CreateSession": {"headers": aws_header(world, service="s3express"), "params": "session"},
         "STS": {"headers": aws_header(world, service="sts"), "data": {"Action": "GetSessionToken"}},
     }.items():
         assert named in world.send("POST", "aws", **options).json()["reason"]
@@ -236,6 +237,10 @@ def test_an_agent_without_the_grant_gets_no_certificate_or_signature(tmp_path, c
         assert world.mutual.requests == []
         world.send("POST", "hook", content=b"one")
         assert world.api.requests[0]["X-Sig"] is None
+        for place in ({"path": "/botsomebody-elses/send"}, {"data": {"token": "somebody-elses"}}):
+            assert (
+                world.send("POST", "body", **place).headers["Exeat-Denied"] == "foreign_credential"
+            )
 
 
 def test_only_the_declared_field_or_segment_is_swapped(world):
@@ -256,6 +261,40 @@ def test_only_the_declared_field_or_segment_is_swapped(world):
 def test_another_credential_in_a_declared_field_is_refused(world):
     answer = world.send("POST", "body", data={"token": "somebody-elses"})
     assert answer.json()["code"] == "foreign_credential"
+
+
+@pytest.mark.parametrize("path", ["/%62otsomebody-elses/send", "//botsomebody-elses/send"])
+def test_another_credential_is_found_however_the_path_is_spelt(world, path):
+    assert world.send("GET", "body", path).headers["Exeat-Denied"] == "foreign_credential"
+
+
+FORM = "application/x-www-form-urlencoded"
+
+
+@pytest.mark.parametrize(
+    ("types", "body"),
+    [
+        ([FORM], '{"comment": "&token=OURS&"}'),
+        ([FORM], '{"a": "=", "comment": "&token=OURS&x="}'),
+        ([f"{FORM}; charset=utf-16le"], "n\0o\0t\0e\0=\0&token=OURS"),
+        (["application/json; charset=cp037"], '{"auth": {"key": "OURS"}}'),
+        ([f"{FORM};", "text/plain"], "token=OURS"),
+        (["text/plain, application/json"], '{"auth": {"key": "OURS"}}'),
+    ],
+)
+def test_a_body_that_could_be_read_in_another_way_gets_no_secret(world, types, body):
+    headers = [("Content-Type", each) for each in types]
+    content = body.replace("OURS", world.env["BODY"])
+    answer = world.send("POST", "body", headers=headers, content=content)
+    assert b"r3al" not in world.api.received
+    assert answer.json()["code"] == "unsafe_for_secret"
+
+
+def test_a_form_from_curl_or_java_is_swapped(world):
+    headers = {"Content-Type": f"{FORM}; charset=ISO-8859-1"}
+    content = f'a[0]={{"text": "b c"}}&flag&token={world.env["BODY"]}'
+    world.send("POST", "body", headers=headers, content=content)
+    assert parse_qs(world.api.requests[0].body.decode())["token"] == [AWKWARD]
 
 
 def test_minted_tokens_stay_outside_and_their_placeholders_work(world):

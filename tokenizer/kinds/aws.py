@@ -56,6 +56,12 @@ class Aws(SecretConfig):
         region, service, signed = _scope(draft)
         if service == "sts":
             await _refuse_new_keys(draft)
+        if service == "s3express" and "session" in dict(_pairs(draft.query or b"")):
+            raise Refusal(
+                Code.UNSAFE_FOR_SECRET,
+                "CreateSession would send real keys into the sandbox",
+                "set AWS_S3_DISABLE_EXPRESS_SESSION_AUTH=true",
+            )
         # With a declared hash, the body streams through, and AWS checks it against that.
         body = b"" if draft.header(b"x-amz-content-sha256") else await draft.body()
         _sign(secret, draft, region, service, signed, body)
@@ -77,8 +83,7 @@ def _scope(draft: Draft) -> tuple[str, str, list[bytes]]:
 
 async def _refuse_new_keys(draft: Draft) -> None:
     """Nearly every call of STS answers with real keys."""
-    text = (draft.query or b"") + b"&" + await draft.body()
-    asked = {(name.lower(), value) for name, value in parse_qsl(text.decode("latin-1"))}
+    asked = _pairs((draft.query or b"") + b"&" + await draft.body())
     others = asked - {("action", "GetCallerIdentity"), ("version", "2011-06-15")}
     if others or not asked or draft.header(b"x-amz-target") or draft.path != b"/":
         raise Refusal(
@@ -86,6 +91,11 @@ async def _refuse_new_keys(draft: Draft) -> None:
             "STS would send real keys into the sandbox, so only GetCallerIdentity is signed",
             "ask the operator for a secret that holds the role's own credentials",
         )
+
+
+def _pairs(form: bytes) -> set[tuple[str, str]]:
+    pairs = parse_qsl(form.decode("latin-1"), keep_blank_values=True)
+    return {(name.lower(), value) for name, value in pairs}
 
 
 def _sign(
