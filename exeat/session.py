@@ -123,6 +123,7 @@ class Session:
                     for each in tasks:
                         each.cancel()
                     await session.sidecar.drain(0)
+                    await store.settle()
 
     @property
     def secrets(self) -> dict[str, SecretConfig]:

@@ -47,6 +47,7 @@ class Entry:
         self.expires = self.last_used = 0.0
         self.holders: set[Holder] = set()
         self.closed = False
+        self.deriving: Future[Material | Refusal] | None = None
         self._name = name
         self._config = config
         self._context = context
@@ -59,7 +60,6 @@ class Entry:
         self._changes = 0
         self._failing = False
         self._reading: Future[Material | Refusal] | None = None
-        self._deriving: Future[Material | Refusal] | None = None
         self._flight: asyncio.Task[Refusal | None] | None = None
         self._timer: asyncio.TimerHandle | None = None
 
@@ -134,17 +134,19 @@ class Entry:
         return await _outcome(self._reading, source.timeout, source.too_slow)
 
     async def _derive(self, read: Material) -> None:
+        if self.closed:  # nothing would wait for a refresh token that this spent
+            raise unavailable("it is no longer in use")
         began, config = self._clock(), self._config
         context = replace(self._context, previous=self._made if read == self._read else None)
         if read.hosts is not None:
             context = replace(context, post=partial(_post_within, read.hosts, context.post))
         if type(config).derive is SecretConfig.derive:
             made = config.derive(read, context)
-        elif self._deriving and not self._deriving.done():
+        elif self.deriving and not self.deriving.done():
             raise _slow_to_derive()
         else:
-            self._deriving = _on_a_thread(lambda: config.derive(read, context))
-            made = await _outcome(self._deriving, DERIVE_SECONDS, _slow_to_derive)
+            self.deriving = _on_a_thread(lambda: config.derive(read, context))
+            made = await _outcome(self.deriving, DERIVE_SECONDS, _slow_to_derive)
         self._changes += made != self._made
         self._accept(read, made)
         lasts = math.inf if made.lifetime is None else made.lifetime

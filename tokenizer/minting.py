@@ -1,10 +1,11 @@
 """Tokens that a reply mints stay outside, and the sandbox gets new placeholders for them."""
 
 import json
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from urllib.parse import parse_qsl, urlencode
 
 from policies.errors import Code, Refusal
@@ -14,6 +15,8 @@ from tokenizer.secret import Secret
 from tokenizer.shapes import imitate
 
 MAX_MINTED = 64  # for each agent; the oldest then stops working
+
+_ESCAPED = re.compile(rb"[\w.~*%+=&,:/-]*\s*")
 
 
 class Minted(NamedTuple):
@@ -62,25 +65,47 @@ class Minting:
     def _replaced(self, body: bytes, keep: Callable[[str, str], str]) -> bytes:
         """The body is taken for what it is, since the client chooses what it is called."""
         names = [field.rpartition(".")[2] for field in self.fields]
-        try:
-            document = json.loads(body)
-        except (ValueError, RecursionError):
-            pairs = parse_qsl(body.decode("latin-1"), keep_blank_values=True)
-            if any(name in self.fields for name, _ in pairs):
-                kept = [(k, keep(k, v) if v and k in self.fields else v) for k, v in pairs]
-                return urlencode(kept, encoding="latin-1").encode()
-            if any(name.encode() in body for name in names):
-                raise _unreadable() from None
-            return body
+        objects: list[dict[str, Any]] = []
 
-        changed = False
+        def noted(each: dict[str, Any]) -> dict[str, Any]:
+            objects.append(each)
+            return each
+
+        try:
+            document = json.loads(body, object_hook=noted)
+        except (ValueError, RecursionError):
+            return self._in_form(body, keep, names)
+
+        placeholders = set()
         for field, name in zip(self.fields, names, strict=True):
             parent = document
             for key in field.split(".")[:-1]:
                 parent = parent.get(key) if isinstance(parent, dict) else None
             if isinstance(parent, dict) and isinstance(value := parent.get(name), str) and value:
-                parent[name], changed = keep(name, value), True
-        return json.dumps(document).encode() if changed else body
+                parent[name] = keep(name, value)
+                placeholders.add(parent[name])
+        # Some services wrap their reply in a list or an envelope if the client asks.
+        values = (each.get(name) for each in objects for name in names)
+        if any(value and isinstance(value, str) and value not in placeholders for value in values):
+            raise Refusal(
+                Code.UNSCANNABLE_REPLY,
+                "the reply may hold a new token in a place that is not declared",
+                "the operator can add it to the secret's mints, like user.access_token",
+            )
+        return json.dumps(document).encode() if placeholders else body
+
+    def _in_form(self, body: bytes, keep: Callable[[str, str], str], names: list[str]) -> bytes:
+        pairs = parse_qsl(body.decode("latin-1"), keep_blank_values=True)
+        # A JSONP callback of the client's choosing can make any reply look like a form.
+        others = [text for k, v in pairs if k not in self.fields for text in (k, v)]
+        named = any(name in text.replace("\0", "") for text in others for name in names)
+        declared = any(name in self.fields for name, _ in pairs)
+        if named and not (declared and _ESCAPED.fullmatch(body)):
+            raise _unreadable()
+        if not declared:
+            return body
+        kept = [(k, keep(k, v) if v and k in self.fields else v) for k, v in pairs]
+        return urlencode(kept, encoding="latin-1").encode()
 
 
 def _unreadable() -> Refusal:

@@ -23,7 +23,7 @@ from tokenizer.sources import scope_of
 
 __all__ = ["IDLE_SECONDS", "OUTAGES", "SecretStore"]
 
-CLOSE_SECONDS = 5  # at exit, for leases to be given back
+CLOSE_SECONDS = 5  # at exit, for tokens to arrive, and again for leases to be given back
 
 
 class SecretStore:
@@ -49,6 +49,7 @@ class SecretStore:
         # Each holder's entries, with the grants from which their scopes were worked out.
         self._held: dict[Holder, dict[str, tuple[object, Entry]]] = {}
         self._closing: list[Future[Any]] = []
+        self._deriving: list[Future[Any]] = []  # of entries that are closed
 
     def cached(self, name: str, holder: Holder | None = None) -> Secret | None:
         """The value, if it can be had without waiting. Otherwise call `get`."""
@@ -97,6 +98,12 @@ class SecretStore:
             self.surroundings, kept = Surroundings(before.environ, before.home, sections), set()
         self.configs = dict(configs)
         self._drop(lambda name: name not in kept)
+
+    async def settle(self) -> None:
+        """Before `close`, while the loop runs: a reply on its way may hold a new refresh token."""
+        self._drop(lambda _: True)
+        if self._deriving:
+            await asyncio.wait([*map(asyncio.wrap_future, self._deriving)], timeout=CLOSE_SECONDS)
 
     def close(self) -> None:
         """Stop refreshing. A read that hangs is left to its thread, which does not delay exit."""
@@ -154,6 +161,8 @@ class SecretStore:
 
     def _close(self, entry: Entry) -> None:
         self.scrubber.retire(entry)
+        deriving = (*self._deriving, entry.deriving)
+        self._deriving = [each for each in deriving if each and not each.done()]
         if closing := entry.close():
             self._closing = [*(each for each in self._closing if not each.done()), closing]
 

@@ -9,8 +9,9 @@ from policies.errors import Code, Refusal
 from tokenizer import catalogue
 from tokenizer.config import SecretConfig
 from tokenizer.context import Holder
+from tokenizer.draft import Draft
 from tokenizer.material import Material
-from tokenizer.minting import MAX_MINTED, Mint
+from tokenizer.minting import MAX_MINTED, Mint, Minting
 from tokenizer.scrub import Scrubber
 from tokenizer.secret import Secret
 from tokenizer.sources import Source
@@ -122,6 +123,47 @@ def test_an_agent_keeps_only_its_latest_minted_tokens():
     first, *rest = [mint.keep(parent, "token", f"minted-{n:05}") for n in range(MAX_MINTED + 1)]
     assert first not in rest
     assert [placeholder.decode() for placeholder in mint.tokens] == rest
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        b'a&access_token=&({"access_token": "a-real-minted-token"})',  # the agent chose a callback
+        b'[{"access_token": "a-real-minted-token"}]',
+        b'{"envelope": {"access_token": "a-real-minted-token"}}',
+        "<access_token>a-real-minted-token</access_token>".encode("utf-16"),
+    ],
+)
+async def test_a_minted_token_cannot_be_had_by_asking_for_it_wrapped(body):
+    draft = Draft("POST", None, b"/", None, [], 0, None)
+    await Minting(Mint(Scrubber()), ("access_token",)).apply(Secret("a", b"the-key-"), draft)
+    with pytest.raises(Refusal, match="may hold a new token"):
+        draft.reply_edits[0](200, body)
+
+
+@pytest.mark.parametrize("released", [False, True])
+async def test_settling_waits_for_a_token_that_is_on_its_way(released):
+    asked, saved = asyncio.Event(), []
+
+    class Rotating(PerAgent):
+        def derive(self, material, context):
+            saved.append(context.post("https://login.test", {}, b"")[1])
+            return Material(saved[0])
+
+    async def endpoint(url, headers, body):
+        asked.set()
+        await asyncio.sleep(0.1)
+        return 200, b"the-next-token"
+
+    store, lead = SecretStore({"a": Rotating(**KEYS)}, ENVIRON), holder("lead")
+    store.post = endpoint
+    getting = asyncio.create_task(store.get("a", lead))
+    await asked.wait()
+    getting.cancel()
+    if released:
+        store.release(lead)
+    await store.settle()
+    assert saved == [b"the-next-token"]
 
 
 @pytest.mark.parametrize("name", catalogue.KINDS)
