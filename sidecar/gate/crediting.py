@@ -37,7 +37,8 @@ async def drafted(
     )
     for carried in request.carried:
         await carried.apply(draft)
-    if draft.body_edits and (request.intent or request.git):  # an agent can seal any text it likes
+    # An agent can seal any text it likes.
+    if draft.body_edits and (request.intent or request.git or allowed.approval):
         raise Refusal(Code.SEALED_TOKEN_REFUSED, "a sealed token may not change a judged body")
     for name, kind in allowed.found.acting:
         await kind.apply(secrets[name], draft)

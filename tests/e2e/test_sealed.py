@@ -6,6 +6,7 @@ import hmac
 import json
 import socket
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import parse_qs
 
 import jwt
@@ -14,7 +15,8 @@ from cryptography.hazmat.primitives.asymmetric import rsa
 from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
 from nacl.public import PrivateKey, SealedBox
 
-from tests.support.programs import program
+from broker.approvals import list_cases
+from tests.support.programs import program, wait_until
 from tests.support.serve import Project
 from tests.support.upstream import Upstream, reply
 from tests.support.wire import Wire, head
@@ -89,6 +91,7 @@ def served(tmp_path_factory, ca, server):
             {"host": rpc, "paths": ["/"], "mcp": {"tools": ["read*"]}, **local},
         ],
         "deny": [{"host": api, "paths": ["/forbidden/**"]}],
+        "ask": [{"host": api, "paths": ["/asked"]}],
         "secrets": list(secrets),
     }
     project.write(config | {"secrets": secrets, "agents": {"lead": agent}})
@@ -325,6 +328,7 @@ def test_curl_works_as_the_tokenizers_manual_has_it(served, api):
         (INJECT | {"allowed_host_pattern": "^(.*)*(.*)*(.*)*x$"}, {}, 400, "not for api.test"),
         (INJECT, {"dst": 1}, 400, "object of strings"),
         (INJECT, {"dst": "Host"}, 400, "bad dst"),
+        (INJECT, {"dst": "Mcp-Name"}, 400, "bad dst"),
         (INJECT, {"dst": "X_HTTP_Method_Override"}, 400, "bad dst"),
         ({"inject_processor": {"token": REAL, "dst": "X-A"}}, {"dst": "X-B"}, 400, "bad dst"),
         ({"multi_processor": [INJECT] * 9}, {}, 400, "8 sealed tokens"),
@@ -361,6 +365,17 @@ def test_a_token_can_not_change_a_body_that_was_judged(send, api):
     assert b"judged body" in send(forged, body=json.dumps(call), **request).body
     assert not api.requests
     assert send(INJECT, body=json.dumps(call), **request).body == b"ok"
+
+
+def test_a_token_can_not_change_a_body_that_a_person_approved(served, send, api):
+    forged = {"inject_body_processor": {"token": "everything", "placeholder": "nothing"}}
+    with ThreadPoolExecutor() as pool:
+        answer = pool.submit(send, forged, path="/asked", body="delete nothing")
+        [case] = wait_until(lambda: list_cases(served.project.home), "a held request", seconds=30)
+        assert served.project.exeat("approvals approve", case.id).returncode == 0
+        answer = answer.result()
+    assert [request.body for request in api.requests] == []
+    assert b"judged body" in answer.body
 
 
 def test_a_sealed_source_is_no_token(served, send):

@@ -6,21 +6,13 @@ from functools import partial
 from typing import Any
 from urllib.parse import urlencode, urlsplit
 
-import jwt
-from cryptography.exceptions import UnsupportedAlgorithm
-from cryptography.hazmat.primitives.asymmetric import ec, ed25519, rsa
-from cryptography.hazmat.primitives.serialization import load_pem_private_key
+from tokenizer.fly import keys
+from tokenizer.fly.steps import Base64, Parameters, Processor, Rewrite
 
-from tokenizer.fly.steps import Base64, Parameters, Processor, Rewrite, invalid
-
-MAX_RSA_BITS = 4096  # anyone can seal a key, and a large one takes seconds to sign with
-MAX_PEM = 4096
 USUAL_LIFE = 3600  # seconds, where a reply does not say
 
 GOOGLE = "https://oauth2.googleapis.com/token"
 GITHUB = "https://api.github.com/app/installations/{installation_id}/access_tokens"
-
-_CURVES = {"secp256r1": "ES256", "secp384r1": "ES384", "secp521r1": "ES512"}
 
 
 class JwtBearer(Processor):
@@ -43,7 +35,7 @@ class JwtBearer(Processor):
         }
         if subject := parameters.get("sub", self.sub):
             claims["sub"] = subject
-        assertion = request.hide(_signed(claims, self.private_key))
+        assertion = request.hide(keys.signed(claims, self.private_key))
         _ask(request, grant_type="urn:ietf:params:oauth:grant-type:jwt-bearer", assertion=assertion)
 
 
@@ -77,7 +69,7 @@ class GitHubApp(Processor):
 
     def apply(self, request: Rewrite, parameters: Parameters) -> None:
         claims = {"iss": self.app_id, "iat": int(request.now), "exp": int(request.now) + 600}
-        signed = request.hide(_signed(claims, self.private_key, rsa_only=True))
+        signed = request.hide(keys.signed(claims, self.private_key, rsa_only=True))
         request.set("Authorization", b"Bearer " + signed)
         request.set("Accept", b"application/vnd.github+json")
         request.drop("Content-Type")
@@ -107,18 +99,3 @@ def _installation_token(now: float, reply: bytes) -> tuple[dict[str, Any], int]:
         "allowed_host_pattern": None,
     }
     return token, life if life > 0 else USUAL_LIFE
-
-
-def _signed(claims: dict[str, Any], pem: bytes, *, rsa_only: bool = False) -> str:
-    try:
-        key = load_pem_private_key(pem, None) if len(pem) <= MAX_PEM else None
-    except (ValueError, TypeError, UnsupportedAlgorithm):
-        key = None
-    if isinstance(key, rsa.RSAPrivateKey) and key.key_size <= MAX_RSA_BITS:
-        return jwt.encode(claims, key, "RS256")
-    if isinstance(key, ec.EllipticCurvePrivateKey) and key.curve.name in _CURVES and not rsa_only:
-        return jwt.encode(claims, key, _CURVES[key.curve.name])
-    if isinstance(key, ed25519.Ed25519PrivateKey) and not rsa_only:
-        return jwt.encode(claims, key, "EdDSA")
-    kinds = "" if rsa_only else "ECDSA, Ed25519, or "
-    raise invalid(f"its private_key is not PEM for {kinds}RSA of up to {MAX_RSA_BITS} bits")

@@ -23,7 +23,7 @@ _HEADER = re.compile(r"[A-Za-z0-9!#$%&'*+.^_`|~-]{1,128}")
 _RESERVED = re.compile(
     r"host|connection|keep-alive|upgrade|te|trailer|expect|transfer-encoding|http2-settings"
     r"|content-(length|type|encoding)|(grpc-)?accept-encoding|proxy-.*|sec-websocket-.*"
-    r"|x-(http-method(-override)?|method-override|original-url|rewrite-url)"
+    r"|x-(http-method(-override)?|method-override|original-url|rewrite-url)|mcp-(method|name)"
 )
 _SCOPE = re.compile(rb"Credential=[^/]*/([0-9]{8})/([\w-]+)/([\w-]+)/aws4_request")
 _UNSIGNED = re.compile(rb"(?i)authorization|accept-encoding|te|via|x-forwarded-.*|x-request-start")
