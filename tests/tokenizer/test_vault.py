@@ -6,6 +6,8 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 
 from policies.errors import Code, ExeatError, Refusal
+from tests.support.ca import Ca
+from tests.support.upstream import Upstream, reply
 from tests.support.vault import VaultServer
 from tokenizer.config import SecretConfig
 from tokenizer.placeholders import Placeholders
@@ -174,6 +176,23 @@ async def test_vaults_certificate_is_verified(tmp_path):
             ({"VAULT_CACERT": str(tmp_path / "missing")}, "missing"),
         ]:
             assert message in (await refusal_of(store_of(vault.environ | setting))).reason
+
+
+async def test_the_token_does_not_follow_a_redirect_out_of_tls(tmp_path):
+    ca = Ca(tmp_path)
+    (token := tmp_path / "token").write_text("the-vault-token")
+    with Upstream(ca.server_context("localhost")) as standby, Upstream() as active:
+        standby.answer = reply("", 307, {"Location": f"http://127.0.0.1:{active.port}/v1/a"})
+        environ = {
+            "VAULT_ADDR": f"https://127.0.0.1:{standby.port}",
+            "VAULT_TLS_SERVER_NAME": "localhost",
+            "VAULT_CACERT": str(ca.file),
+            "VAULT_TOKEN_FILE": str(token),
+        }
+        refusal = await refusal_of(store_of(environ))
+        assert b"the-vault-token" in standby.received
+        assert b"the-vault-token" not in active.received
+    assert "plain HTTP" in refusal.reason
 
 
 async def test_the_namespace_is_sent():

@@ -4,6 +4,7 @@ import re
 import ssl
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
+from urllib.parse import urljoin, urlsplit
 
 from policies.errors import Code, Refusal
 from policies.units import parse_duration
@@ -11,6 +12,7 @@ from tokenizer.secret import unavailable
 
 if TYPE_CHECKING:
     from hvac.adapters import RawAdapter
+    from requests import Response
 
 DEFAULT_TIMEOUT = 4  # seconds for each call, unless VAULT_CLIENT_TIMEOUT is set
 
@@ -89,6 +91,8 @@ class Transport:
             session.cert = certificate, setting("VAULT_CLIENT_KEY") or certificate
         if proxy := setting("VAULT_PROXY_ADDR") or setting("VAULT_HTTP_PROXY"):
             session.proxies = {"http": proxy, "https": proxy}
+        if self.address.startswith("https:"):
+            session.hooks["response"].append(_stay_on_tls)
         transport = requests.adapters.HTTPAdapter(pool_maxsize=64)
         if server_name := setting("VAULT_TLS_SERVER_NAME"):
             transport.poolmanager.connection_pool_kw["server_hostname"] = server_name
@@ -96,6 +100,15 @@ class Transport:
         session.mount("http://", requests.adapters.HTTPAdapter(pool_maxsize=64))
         namespace = self.namespace or None
         return RawAdapter(self.address, session=session, namespace=namespace, timeout=self.patience)
+
+
+def _stay_on_tls(reply: "Response", **_: object) -> None:
+    """A standby sends its clients to the active node, and the token and any login go along."""
+    if (
+        reply.is_redirect
+        and urlsplit(urljoin(reply.url, reply.headers["Location"])).scheme != "https"
+    ):
+        raise unavailable("Vault redirected to plain HTTP", "give its api_addr an https URL")
 
 
 def member(reply: Json, name: str) -> Json:
