@@ -7,6 +7,7 @@ threads copy the bytes. They block, because a non-blocking flag would be shared 
 """
 
 import os
+import re
 import select
 import signal
 import termios
@@ -23,6 +24,9 @@ RELAYED = (*TO_GROUP, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
 
 _CHUNK = 65536
 _GLANCE = 0.1  # seconds; nothing tells a running job that it has come to the foreground
+_REACTION = 10  # seconds, within which a command that stops is answering Ctrl-Z
+# Ctrl-Z, under kitty's keyboard protocol and xterm's modifyOtherKeys.
+_ENCODED_SUSPEND = re.compile(rb"\x1b\[(122[\d:]*;[\d:;]+u|27;5;122~)")
 
 
 class Streams:
@@ -33,6 +37,7 @@ class Streams:
         self._cooked: list[Any] | None = None  # the modes to restore, while the terminal is raw
         self._modes_lock = threading.Lock()
         self._closed = False
+        self._may_suspend_until = 0.0
 
     def open_pipes(self) -> dict[int, int]:
         """A new descriptor for each stream that is not a terminal. The caller closes them."""
@@ -73,7 +78,13 @@ class Streams:
                 termios.tcsetwinsize(self._master, termios.tcgetwinsize(self.terminals[0]))
 
     def suspend(self) -> None:
-        """The command has stopped, as on Ctrl-Z. Stop this job too, and return on `fg`."""
+        """The command has stopped. If that was for Ctrl-Z, stop this job too, until `fg`.
+
+        A stopped launcher keeps no TTL or budget, so the command alone must not bring that about.
+        """
+        until, self._may_suspend_until = self._may_suspend_until, 0.0
+        if time.monotonic() > until:
+            return
         with self._modes_lock:
             if self._restore():
                 os.killpg(0, signal.SIGTSTP)
@@ -111,7 +122,14 @@ class Streams:
                 elif select.select([0], [], [], _GLANCE)[0] and not self._closed:
                     if not (keys := os.read(0, _CHUNK)):
                         return
+                    if self._asks_to_suspend(keys):
+                        self._may_suspend_until = time.monotonic() + _REACTION
                     _write(master, keys)
+
+    def _asks_to_suspend(self, keys: bytes) -> bool:
+        modes = self._cooked
+        key = modes[tty.CC][termios.VSUSP] if modes else b"\x1a"
+        return key in keys or _ENCODED_SUSPEND.search(keys) is not None
 
     def _make_raw(self) -> bool:
         """Let keys such as Ctrl-C through, unless this is a background job."""

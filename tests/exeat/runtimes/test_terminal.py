@@ -97,6 +97,15 @@ def test_suspending_the_command_suspends_the_launcher(terminal):
     terminal.expect("code 130")
 
 
+def test_a_command_cannot_suspend_the_launcher_that_keeps_its_ttl_and_budget(terminal):
+    terminal.launch("echo up; read line; kill -STOP $$; echo went on")
+    terminal.expect("up")
+    terminal.type("\n")
+    seen = terminal.expect("host> ")
+    assert "went on" in seen
+    assert "Stopped" not in seen
+
+
 def test_a_background_job_leaves_the_terminal_alone(terminal):
     terminal.launch("echo $((6*7))", "& wait $!; echo code $?")
     terminal.expect(r"42\r*\n.*code 0")
