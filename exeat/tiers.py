@@ -7,7 +7,7 @@ the issuer signed and the configuration says, so no holder can sign its way up.
 from collections.abc import Iterable, Mapping
 
 from broker.chains import LOCAL_ISSUER, Chain
-from broker.config import AgentConfig
+from broker.config import AgentConfig, lineage
 from broker.issuers import IssuerConfig
 from broker.keyfiles import parse_public_keys
 
@@ -19,8 +19,9 @@ def is_confirmed(
     confirmed_keys: Iterable[str],
 ) -> bool:
     assigned = chain.assigned.split("/")
-    if chain.issuer == LOCAL_ISSUER:  # an agent may have been marked since the chain was signed
-        if any(agents[name].trust != "verified" for name in assigned if name in agents):
+    if chain.issuer == LOCAL_ISSUER:  # an agent may have been marked or moved since the signing
+        above = {each for name in assigned if name in agents for each in lineage(agents, name)}
+        if any(agents[name].trust != "verified" for name in above):
             return False
     elif issuers[chain.issuer].trust != "verified":
         return False

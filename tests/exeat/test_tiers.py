@@ -55,6 +55,12 @@ def test_marking_an_agent_reaches_chains_that_were_signed_before(tmp_path):
     assert trust(ci, tmp_path, agents=marked) == "unverified"
 
 
+def test_so_does_moving_an_agent_below_an_unverified_one(tmp_path):
+    ci = passed_on(mint_held(tmp_path, "p", CONFIG.agents, "reviewer"), "ci")
+    above = {"guest": AgentConfig(trust="unverified"), "lead": AgentConfig(parent="guest")}
+    assert trust(ci, tmp_path, agents=CONFIG.agents | above) == "unverified"
+
+
 def test_another_issuer_confirms_nobody_until_the_configuration_says_so(tmp_path):
     there, here = tmp_path / "there", tmp_path / "here"
     ci = passed_on(mint_held(there, "p", CONFIG.agents, "lead"), "ci")
