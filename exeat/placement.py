@@ -65,7 +65,9 @@ def place(
             reason = f"the profile {name} has the {key} {fixed}"
             raise ExeatError(reason, f"leave out --{key}, or choose another with --profile")
     if chosen.image:
-        image = _image(chosen.image, config)
+        image = _image(chosen.image, config.path.parent if config.path else Path.cwd())
+    elif image:
+        image = _image(image, Path.cwd())
     if named := runtime or chosen.runtime:
         found = find_runtime(named)
     else:
@@ -128,9 +130,9 @@ def _is_below(level: str, needed: str) -> bool:
     return _LEVELS.index(level) < _LEVELS.index(needed)
 
 
-def _image(text: str, config: Config) -> str:
-    if config.path and text.startswith((".", "/", "~")):
-        return os.path.normpath(config.path.parent / Path(os.path.expanduser(text)))
+def _image(text: str, base: Path) -> str:
+    if text.startswith((".", "/", "~")):
+        return os.path.normpath(base / os.path.expanduser(text))
     return text
 
 

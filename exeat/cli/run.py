@@ -24,9 +24,10 @@ from exeat.home import state_home
 from exeat.identity import Identity
 from exeat.placement import Placement, place
 from exeat.runtimes.base import Command, Sandbox
+from exeat.runtimes.programs import require_out_of_reach
 from exeat.runtimes.streams import fill_closed_streams
 from exeat.terminal import note, printable
-from exeat.trust import require_trusted, sandbox_may_write
+from exeat.trust import once_writable, require_trusted, sandbox_may_write
 from policies.errors import ExeatError
 
 if TYPE_CHECKING:
@@ -102,6 +103,9 @@ def launch(args: argparse.Namespace, configuration: Callable[[argparse.Namespace
     )
     profile = placement.profile
     spec = sandbox_spec(config, identity.name, args.mount, home, os.environ, args.key, profile)
+    if placement.image and placement.image.startswith("/"):
+        writable = [*once_writable(home), *spec.writable]
+        require_out_of_reach("the image", Path(placement.image), writable)
     if spec.workspace is None and profile.workspace != "isolated":
         note(
             f"{Path.cwd()} holds too much to share, so the command starts in its own home, "

@@ -17,12 +17,14 @@ from exeat.links import real
 from exeat.runtimes.base import Command, Feature, Isolation, Limits, SandboxSpec
 from exeat.runtimes.namespace.network import DNS_PORT, PROXY_PORT
 from exeat.runtimes.namespace.runtime import PATIENCE, NamespaceRuntime, NamespaceSandbox
+from exeat.runtimes.programs import require_out_of_reach
 from exeat.runtimes.qemu import image, kvm
 from exeat.runtimes.qemu.machine import IMAGE, KVM_DESCRIPTOR, LIBRARY, PLAN, python_command
 from exeat.runtimes.steps import Kind, Step
 from exeat.runtimes.streams import RELAYED, TO_GROUP
 from exeat.runtimes.survey import is_socket
 from exeat.runtimes.view import View, plan_view
+from exeat.trust import once_writable
 from policies.errors import ExeatError
 
 DEFAULT_MEMORY = 2 << 30
@@ -63,9 +65,13 @@ class QemuRuntime:
             if is_socket(mount.source):
                 raise ExeatError(f"{mount.source} is a socket, which a virtual machine can't use")
         spec = replace(spec, python=real(sys.executable))
-        parts = image.find_kernel(os.environ), image.find_busybox(os.environ)
+        kernel, busybox = image.find_kernel(os.environ), image.find_busybox(os.environ)
+        named = Path(os.environ.get(image.KERNEL_VARIABLE) or kernel.path)  # with its links
+        writable = [*once_writable(state_home()), *spec.writable]
+        for part in (named, *kernel.modules, busybox):
+            require_out_of_reach("the virtual machine's", part, writable)
         try:
-            built = real(image.build(*parts, state_home() / "cache"))
+            built = real(image.build(kernel, busybox, state_home() / "cache"))
         except OSError as error:
             raise ExeatError(f"can't build the virtual machine's image: {error}") from None
         view = plan_view(spec, os.environ)
@@ -115,7 +121,10 @@ class QemuSandbox(NamespaceSandbox):
         files = {**command.files, PLAN: json.dumps(plan).encode()}
         source, copy = Path(__file__).parents[1], LIBRARY / "exeat/runtimes"
         files |= {copy / name: (source / name).read_bytes() for name in _MODULES}
-        variables = {k: v for k, v in os.environ.items() if k == "LD_LIBRARY_PATH"}
+        # An empty or relative entry means the working folder, which a guest can write.
+        entries = os.environ.get("LD_LIBRARY_PATH", "").split(":")
+        libraries = ":".join(entry for entry in entries if entry.startswith("/"))
+        variables = {"LD_LIBRARY_PATH": libraries} if libraries else {}
         monitor = python_command(str(self._spec.python), "monitor")
         super()._send_command(Command(monitor, variables, files), pipes)
         if len(pipes) == 3:  # else the monitor starts on `proceed`
