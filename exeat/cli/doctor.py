@@ -107,7 +107,10 @@ def _runtime(name: str) -> list[Finding]:
         return [Finding(grade, subject, problem.reason, problem.hint) for problem in problems]
     if runtime.isolation is None:
         return [Finding("ok", subject, "enforces nothing, so it is used only when named")]
-    return [Finding("ok", subject, f"works, with isolation level {runtime.isolation}")]
+    level = f"with isolation level {runtime.isolation}"
+    if getattr(runtime, "is_tried_out", False):
+        return [Finding("ok", subject, f"works, {level}")]
+    return [Finding("ok", subject, f"is installed, {level}, but was not started")]
 
 
 def _attempt(subject: str, check: Callable[[], str]) -> Finding:

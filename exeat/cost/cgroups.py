@@ -101,6 +101,13 @@ class Cgroup:
             return _numbers(leaf / events)["oom_kill"] > 0
         return False
 
+    def ran_out_of_processes(self) -> bool:
+        """Kernels differ in whether they count a refusal where it fell or where the limit is."""
+        with suppress(OSError, KeyError):
+            top = self._folders["pids"]
+            return any(_numbers(folder / "pids.events")["max"] for folder in (top, top / "own"))
+        return False
+
     def close(self) -> None:
         janitor.remove([str(top) for top in self._tops], GRACE)
         if self._janitor:

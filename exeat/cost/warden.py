@@ -78,6 +78,8 @@ class Warden:
         lines = [f"the sandbox was stopped: {self.stop.message}"] if self.stop else []
         if self.cgroup and self.cgroup.killed_for_memory():
             lines.append("a process was killed for want of memory; see the profile's `memory`")
+        if self.cgroup and self.cgroup.ran_out_of_processes():
+            lines.append("a process or thread could not start; see the profile's `processes`")
         return lines
 
     @asynccontextmanager
@@ -99,6 +101,12 @@ class Warden:
             if self._ttl:
                 chores.append(asyncio.create_task(self._expire(sandbox, self._ttl)))
             yield
+        except BaseException:
+            # Cut short, its processes still run, so none has been waited for and counted yet.
+            if chores and not exact:
+                self._table.tree(sandbox.pid, fresh=0)
+                self._count(*self._gauge.read())
+            raise
         finally:
             for chore in chores:
                 chore.cancel()

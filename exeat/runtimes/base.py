@@ -153,7 +153,10 @@ class Runtime(Protocol):
     def supports(self) -> frozenset[Feature]: ...
 
     def problems(self) -> list[ExeatError]:
-        """Why this runtime can't work on this machine, each with its fix or what to install."""
+        """Why this runtime can't work on this machine, each with its fix or what to install.
+
+        A runtime that starts a sandbox to find out may say so, with `is_tried_out = True`.
+        """
 
     def create(self, spec: SandboxSpec) -> Sandbox:
         """Returns at once, so that the sidecar can start while the sandbox is built."""

@@ -59,3 +59,17 @@ def test_doctor_says_what_to_install_and_never_looks_on_path(name, package, monk
     (finding,) = doctor._runtime(name)
     assert finding.grade == "warn"
     assert f"install the package {package}" in finding.fix
+
+
+@pytest.mark.parametrize(("name", "is_started"), [("namespace", True), ("qemu", False)])
+def test_doctor_says_works_only_of_what_it_has_started(name, is_started, monkeypatch):
+    monkeypatch.setattr(type(find_runtime(name)), "problems", staticmethod(list))
+    (finding,) = doctor._runtime(name)
+    assert ("works" in finding.text, "not started" in finding.text) == (is_started, not is_started)
+
+
+def test_doctor_does_not_vouch_for_docker(monkeypatch, tmp_path):
+    (tmp_path / "docker").touch(0o755)
+    monkeypatch.setattr(programs, "TRUSTED_PATH", str(tmp_path))
+    monkeypatch.setattr(type(find_runtime("oci")), "problems", staticmethod(list))
+    assert "not started" in doctor._runtime("oci")[0].text

@@ -15,6 +15,7 @@ class BubblewrapRuntime:
     name = "bubblewrap"
     isolation = Isolation.PROCESS
     supports = frozenset({Feature.CAPTURE, Feature.HOST_TOOLS, Feature.SIBLINGS})
+    is_tried_out = True
 
     @staticmethod
     def problems() -> list[ExeatError]:

@@ -39,6 +39,10 @@ class OciRuntime:
     isolation = Isolation.CONTAINER
     supports = frozenset({Feature.CAPTURE, Feature.IMAGE})
 
+    @property
+    def is_tried_out(self) -> bool:
+        return not _docker()
+
     @staticmethod
     def problems() -> list[ExeatError]:
         if problem := unsupported_platform():
@@ -63,6 +67,8 @@ class OciRuntime:
 
 
 class OciSandbox(ContainerSandbox):
+    is_detached = True
+
     def __init__(self, spec: SandboxSpec, view: View | None = None) -> None:
         super().__init__(spec, view, choose_engine(spec.image))
 

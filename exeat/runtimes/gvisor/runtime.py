@@ -25,6 +25,7 @@ class GvisorRuntime:
     name = "gvisor"
     isolation = Isolation.KERNEL
     supports = frozenset({Feature.CAPTURE, Feature.HOST_TOOLS})
+    is_tried_out = True
 
     @staticmethod
     def problems() -> list[ExeatError]:

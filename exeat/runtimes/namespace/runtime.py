@@ -58,6 +58,7 @@ class NamespaceRuntime:
     name = "namespace"
     isolation = Isolation.PROCESS
     supports = frozenset({Feature.CAPTURE, Feature.HOST_TOOLS, Feature.SIBLINGS})
+    is_tried_out = True
 
     @staticmethod
     def problems() -> list[ExeatError]:
@@ -71,6 +72,8 @@ class NamespaceSandbox:
     """Other runtimes extend it, with a keeper of their own and `orders` for that."""
 
     keeper = "exeat.runtimes.namespace.keeper"
+    is_detached = False
+    """Whether init does not descend from the keeper, which alone can be measured at the end."""
     door: socket.socket
     credential: str | None = None
 
@@ -113,7 +116,7 @@ class NamespaceSandbox:
         self.warnings += ready["warnings"]
         self._ids = (ready["uid"], ready["gid"])
         self._listings = ready["listings"]
-        if "init" in ready:  # a container engine's child, and not the keeper's
+        if self.is_detached:
             self.pid = ready["init"]
             self._spec.enrol(self.pid)
         self.door = self._owned.enter_context(socket.socket(fileno=door))

@@ -12,7 +12,7 @@ from broker.audit import journal_records
 from exeat.cost.cgroups import PREFIX
 from exeat.cost.hierarchies import CONTROLLERS, own_folders, usable_folders
 from exeat.cost.processes import ProcessTable
-from tests.support.programs import wait_until
+from tests.support.programs import program, wait_until
 from tests.support.serve import EXEAT, Project
 
 pytestmark = pytest.mark.slow
@@ -113,6 +113,25 @@ def test_version_2_measures_even_with_no_controller(tmp_path):
     assert (record["measured_by"], record["memory_hours"] > 0) == ("cgroups", True)
 
 
+# Uses a fifth of a second of CPU time, however busy the machine is.
+BRIEF = f"{sys.executable} -ISc 'import time\nwhile time.process_time() < 0.2: pass"
+
+
+def test_a_brief_run_under_bubblewrap_is_charged(tmp_path):
+    program("bwrap")
+    project = Project(tmp_path, {"agents": {"lead": {}}})
+    assert run(project, "lead", f"{BRIEF}'", "--runtime", "bubblewrap").returncode == 0
+    assert usage(project)["lead"]["cpu_seconds"] >= 0.18
+
+
+def test_a_sibling_that_is_cut_short_is_charged(tmp_path):
+    project = Project(tmp_path, {"agents": {"lead": {}, "worker": {"parent": "lead"}}})
+    child = f"exeat run --agent worker -- {BRIEF}\nprint(flush=True); time.sleep(60)'"
+    script = f"mkfifo /tmp/up; {child} >/tmp/up & read _ </tmp/up; kill -9 $!; sleep 0.3"
+    assert run(project, "lead", script).returncode == 0
+    assert usage(project)["lead/worker"]["cpu_seconds"] >= 0.18
+
+
 def test_a_cap_on_cost_needs_prices(tmp_path):
     project = Project(tmp_path, {"agents": {"lead": {"budget": {"cost": 1}}}})
     assert "the configuration has no prices" in run(project, "lead", "true").stderr
@@ -154,6 +173,14 @@ def test_the_kernel_keeps_each_limit(tmp_path):
     record = usage(project)["lead"]
     assert (record["profile"], record["measured_by"]) == ("slow@1", "cgroups")
     assert 0.05 < record["cpu_seconds"] < 0.5
+
+
+@needs_cgroups
+def test_running_out_of_processes_is_explained(tmp_path):
+    profiles = {"few": {"version": 1, "processes": 8}}
+    project = Project(tmp_path, {"agents": {"lead": {"profile": "few"}}, "profiles": profiles})
+    assert "`processes`" in run(project, "lead", "sleep 9 & " * 8).stderr
+    assert "`processes`" not in run(project, "lead", "true").stderr
 
 
 @needs_cgroups
