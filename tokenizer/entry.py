@@ -22,6 +22,7 @@ from tokenizer.sources import Source, open_source
 STALE_REFRESHES = 3  # through an outage, a value serves for this many refresh periods
 IDLE_SECONDS = 300  # a secret that is unused for so long is dropped, and read when next needed
 DERIVE_SECONDS = 30  # for a kind to make its token
+RETRY_SECONDS = 1  # before a kind that has failed tries the same material again
 RENEW_AT = 1 / 2  # of a lifetime
 USE_UNTIL = 9 / 10  # of a derived token's lifetime, so that it does not expire on its way
 SOONEST = 0.1  # seconds between reads
@@ -59,6 +60,7 @@ class Entry:
         self._remake_at = self._made_expires = math.inf
         self._changes = 0
         self._failing = False
+        self._refused: tuple[Material, float, Refusal] | None = None  # what, until when, and why
         self._reading: Future[Material | Refusal] | None = None
         self._flight: asyncio.Task[Refusal | None] | None = None
         self._timer: asyncio.TimerHandle | None = None
@@ -144,9 +146,16 @@ class Entry:
             made = config.derive(read, context)
         elif self.deriving and not self.deriving.done():
             raise _slow_to_derive()
+        elif self._refused and read == self._refused[0] and began < self._refused[1]:
+            # Or each request would be a bad login, until the endpoint locked the client out.
+            raise self._refused[2].with_traceback(None)
         else:
             self.deriving = _on_a_thread(lambda: config.derive(read, context))
-            made = await _outcome(self.deriving, DERIVE_SECONDS, _slow_to_derive)
+            try:
+                made = await _outcome(self.deriving, DERIVE_SECONDS, _slow_to_derive)
+            except Refusal as refusal:
+                self._refused = read, self._clock() + RETRY_SECONDS, refusal
+                raise
         self._changes += made != self._made
         self._accept(read, made)
         lasts = math.inf if made.lifetime is None else made.lifetime

@@ -94,6 +94,22 @@ async def test_a_derived_token_outlasts_an_outage_but_not_its_lifetime():
         await store.get("a")
 
 
+async def test_requests_do_not_each_retry_a_refused_login():
+    now, calls = 0, []
+
+    class Refused(SecretConfig):
+        def derive(self, material, context):
+            calls.append(now)
+            raise Refusal(Code.SECRET_UNAVAILABLE, "invalid_client")
+
+    store = SecretStore({"a": Refused(**KEYS)}, ENVIRON, clock=lambda: now)
+    for moment in (0, 0.1, 0.9, 1, 1.5):
+        now = moment
+        with pytest.raises(Refusal, match="invalid_client"):
+            await store.get("a")
+    assert calls == [0, 1]
+
+
 async def test_a_source_that_names_its_hosts_bounds_the_token_endpoint(monkeypatch):
     class Bounded(Source):
         def read(self):
