@@ -237,6 +237,7 @@ def run_loop[T](main: Coroutine[Any, Any, T]) -> T:
     import uvloop
 
     logging.basicConfig(format="exeat: %(message)s")
+    logging.raiseExceptions = False  # or a full disk would have it dump the exception in hand
     return uvloop.run(main)
 
 

@@ -33,7 +33,19 @@ def config_schema() -> Schema:
             schema["properties"][name] = {"description": words, "anyOf": [section, _NOTHING]}
     rules = schema["$defs"]["Capability"]["properties"]["allow"]["anyOf"]
     schema["$defs"]["AgentConfig"]["properties"]["allow"]["anyOf"] = [{"const": "inherit"}, *rules]
+    _open_to_kinds(schema["$defs"]["SecretConfig"])
     return {"$schema": _Lenient.schema_dialect, **schema, "title": "exeat.yaml"}
+
+
+def _open_to_kinds(secret: Schema) -> None:
+    """A kind has keys of its own, and may come from another package. A preset fills keys in."""
+    del secret["additionalProperties"]
+    secret["else"] = {
+        "required": secret["required"],
+        "propertyNames": {"enum": [*secret["properties"]]},
+    }
+    secret["if"] = {"anyOf": [{"required": ["kind"]}, {"required": ["preset"]}]}
+    secret["required"] = ["source"]
 
 
 class _Lenient(GenerateJsonSchema):

@@ -33,11 +33,17 @@ Prices:
   cpu_second: The price of a second of one core.
   memory_hour: The price of one GB for an hour.
 SecretConfig:
-  source: vault:PATH#FIELD, env:NAME or file:PATH. Never the value itself.
+  kind: token by default, or aws, hmac, client-certificate, oauth2, google, github-app or postgres.
+  preset: Fills in the keys for a well-known service, such as github.
+  source: vault:PATH#FIELD, vault-lease:PATH, env:NAME, file:PATH or sealed:TEXT. Never the value.
   env: The variable in which the sandbox finds its placeholder.
   hosts: The only hosts that may receive it, as host[:port]. 443 when no port is given.
   headers: Headers that may carry it. By default, Authorization.
   query: Query parameters that may carry it.
+  form_fields: Fields of a form that may carry it.
+  json_fields: Fields of a JSON body that may carry it.
+  path_prefix: The start of a path, after which it may stand.
+  mints: Fields of a reply whose new tokens are kept out of the sandbox.
   git: Whether git in the sandbox offers the placeholder by itself.
   shape: What the placeholder looks like. By default, like the real value.
   refresh: How often the source is read again, as in 5s.
@@ -134,3 +140,5 @@ ProxyConfig:
 Limits:
   connections: Open at once.
   header_bytes: The size of a request's head, as in 64KiB.
+TokenizerConfig:
+  open_key: The source of the key that opens sealed secrets.

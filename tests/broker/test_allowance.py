@@ -136,7 +136,7 @@ async def test_a_new_chain_cap_window_or_key_resets_nothing(home, per):
     (home / "keys" / "issuer.pem").unlink()
     capped = {"bytes": 1000, "per": per}
     refusal = await refused(spend(home, family(home, lead=capped), 101, clock))
-    assert "has 100 bytes left" in refusal.reason
+    assert "had 100 bytes left" in refusal.reason
     await spend(home, family(home, lead=capped, project="other"), 1000, clock)
 
 

@@ -29,7 +29,7 @@ async def request(allowance, size=1):
 async def test_with_bytes_sent_spent_a_download_goes_on_and_nothing_leaves(home):
     async with open_broker(home) as broker:
         allowance = broker.allowance(family(home, "a", lead={"bytes_sent": 1000}))
-        assert "has 1,000 bytes left" in (await refused(request(allowance, 1001))).reason
+        assert "had 1,000 bytes left" in (await refused(request(allowance, 1001))).reason
         await allowance.spend_waiting(1000, 0)
         await allowance.spend_waiting(0, 10**7)
         assert not allowance.spend(1, 0)
