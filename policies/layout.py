@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from policies.grants import AllowRule, Grant, Rule
-from policies.paths import fold, folded
+from policies.paths import fold
 from policies.patterns import Compiled, compile_pattern, literal_prefix
 from policies.questions import MCP_SESSION, TOOL_CALL, Git, Intent, Question
 
@@ -31,7 +31,7 @@ def rego_input(question: Question) -> dict[str, Any]:
         "port": question.port,
         "methods": question.methods,
         "paths": question.paths,
-        "folded_paths": folded(question.paths),
+        "folded_paths": [*map(fold, question.paths)],
         "secrets": question.secrets,
         "foreign": question.foreign,
     }

@@ -99,9 +99,10 @@ class Instance:
         self.host_functions: dict[str, int] = self._value(self._call("builtins"))
         self._host_function_names = {id_: name for name, id_ in self.host_functions.items()}
         self._heap: int = self._call("opa_heap_ptr_get")  # all below this outlives a decision
-        self._input = self._input_room = 0
+        self._input, self._input_room = 0, memoryview(b"")
 
         self._arguments = ctypes.create_string_buffer(_OPA_EVAL_ARGUMENTS.size)
+        self._result = ctypes.c_uint32.from_buffer(self._arguments)  # takes the first one's place
         self._trap = _POINTER()
         self._context = ctypes.addressof(self._store._context().contents)
         self._opa_eval = (
@@ -123,10 +124,11 @@ class Instance:
     def evaluate(self, entrypoint: int, data: int, input_json: bytes) -> bytes:
         """The result set as JSON: `[{"result": …}]`, or `[]` when undefined."""
         size = len(input_json)
-        if size > self._input_room:
+        if size > len(self._input_room):
             self._input = self._lasting(lambda: self._call("opa_malloc", 2 * size))
-            self._input_room = 2 * size
-        ctypes.memmove(self._base + self._input, input_json, size)
+            room = (ctypes.c_char * (2 * size)).from_address(self._base + self._input)
+            self._input_room = memoryview(room).cast("B")
+        self._input_room[:size] = input_json
         _OPA_EVAL_ARGUMENTS.pack_into(
             self._arguments, 0, 0, entrypoint, data, self._input, size, self._heap, 0
         )
@@ -134,7 +136,7 @@ class Instance:
         error = _call_unchecked(*self._opa_eval)
         if error or self._trap:
             raise self._refusal(error)
-        return ctypes.string_at(self._base + _OPA_EVAL_ARGUMENTS.unpack_from(self._arguments)[0])
+        return ctypes.string_at(self._base + self._result.value)
 
     def _refusal(self, error: int | None) -> Refusal:
         if error:

@@ -16,7 +16,6 @@ from sidecar.gate.messages import (
     Headers,
     Phrasing,
     RequestHead,
-    header_block,
     tokens,
 )
 from tokenizer.draft import Carried
@@ -107,19 +106,19 @@ class Request:
 
 def parse_request(head: RequestHead, max_head: int, entry: Entry | None = None) -> Request:
     """With no `entry`, the head must name its own destination by a full URL."""
-    size = len(head.method) + len(head.target) + len(header_block(head.headers)) + 16
-    if size > max_head or len(head.headers) > MAX_HEADERS:
-        raise headers_too_large(max_head)
-
+    size = len(head.method) + len(head.target) + 14
     headers: Headers = [(b"", b"")]  # Host's place
     noted: dict[bytes, list[bytes]] = {}
     for header in head.headers:
         name = header[0].lower()
+        size += len(name) + len(header[1]) + 4
         if name in _NOTED:
             noted.setdefault(name, []).append(header[1].strip())
             if name in _REWRITTEN:
                 continue
         headers.append(header)
+    if size > max_head or len(head.headers) > MAX_HEADERS:
+        raise headers_too_large(max_head)
 
     tls, endpoint, target = _destination(entry, head.target, noted.pop(b"host", ()))
     headers[0] = (b"Host", endpoint.authority(443 if tls else 80).encode())
