@@ -9,6 +9,8 @@ while read -r program package; do
 done <<LIST
 curl curl
 git git
+patch patch
+unshare util-linux
 wget wget
 ssh openssh-client
 sshd openssh-server
