@@ -11,8 +11,10 @@ demo: .tools/installed
 test: lint .tools/system-installed
 	$(BIN)/pytest -n 2 --dist loadfile
 
+# The unit tests, and the conformance suite on one engine and one way in.
 quick: .tools/dev-installed .tools/programs-installed
-	$(BIN)/pytest -q -n 2 --dist loadfile -m "not slow"
+	$(BIN)/pytest -q -n 2 --dist loadfile -m "not slow" --ignore tests/e2e --ignore tests/runtimes \
+		-k "not conformance or auto-connect"
 
 lint: .tools/dev-installed .tools/programs-installed
 	$(BIN)/ruff check .
