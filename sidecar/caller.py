@@ -49,7 +49,6 @@ class Tally:
     code: Code
     method: str
     destination: str  # host:port, or empty when the request named none
-    path: str
     reason: str
     hint: str
     count: int = 0
@@ -99,14 +98,12 @@ class Caller:
     def refusals(self) -> list[Tally]:
         return list(self._tallies.values())
 
-    def tally(
-        self, refusal: Refusal, method: str, destination: str, path: str, about: str = ""
-    ) -> None:
+    def tally(self, refusal: Refusal, method: str, destination: str, about: str = "") -> None:
         """`about` keeps apart refusals that need different rules, such as two repositories'."""
         self.refused += 1
         self.recent.append(refusal)
         key = (refusal.code, method, destination, about)
         if key not in self._tallies and len(self._tallies) < MAX_TALLIES:
-            self._tallies[key] = Tally(*key[:3], path, refusal.reason, refusal.hint)
+            self._tallies[key] = Tally(*key[:3], refusal.reason, refusal.hint)
         if key in self._tallies:
             self._tallies[key].count += 1

@@ -58,10 +58,6 @@ class Draft:
                 f"this credential needs the whole body, which is over {MAX_WHOLE_BODY} bytes",
                 "send it in smaller parts",
             )
-        if self.body_edits:
-            for edit in self.body_edits:
-                body = edit(body, True)
-            self.set_body(body)
         return body
 
     def set_body(self, body: bytes) -> None:
@@ -69,12 +65,6 @@ class Draft:
         self._body, self.length = body, len(body)
         self.body_edits = [lambda _, last: body if last else b""]
         self.set_header(b"Content-Length", b"%d" % len(body))
-
-    def edit_body(self, edit: BodyEdit) -> None:
-        """As it streams, so its length is no longer declared."""
-        self._body = self.length = None
-        self.body_edits.append(edit)
-        self.set_header(b"Content-Length", None)
 
     def edit_reply(self, edit: ReplyEdit) -> None:
         self.reply_edits.append(edit)

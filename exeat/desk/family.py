@@ -121,7 +121,7 @@ class Family:
         """For a request that did not come through the gate."""
         detail = {"reason": refusal.reason}
         refusal.decision_id = _decision(actor, refusal.code, "POST", "/delegates", detail)
-        actor.caller.tally(refusal, "POST", f"{DESK_HOST}:80", "/delegates")
+        actor.caller.tally(refusal, "POST", f"{DESK_HOST}:80")
 
     def follow(self, root: Held, config: Config) -> dict[Member, Held]:
         """Each member's chain below a new `root`. Nothing changes until `switch`."""

@@ -105,4 +105,4 @@ def _tally(caller: Caller, request: Request, refusal: Refusal) -> None:
     if refusal.code not in (Code.PROXY_AUTH_REQUIRED, Code.CLIENT_CLOSED):
         destination = str(request.endpoint) if request.endpoint.host else ""
         about = f"{request.git.service} {request.git.repo}" if request.git else ""
-        caller.tally(refusal, request.methods[0] or "CONNECT", destination, request.path, about)
+        caller.tally(refusal, request.methods[0] or "CONNECT", destination, about)

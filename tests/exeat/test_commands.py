@@ -163,7 +163,7 @@ async def test_the_python_api_even_inside_an_event_loop(say, desk):
 def test_the_summary_of_refusals_is_short_and_inert():
     hint = "ask the operator to add a rule"
     tallies = [
-        Tally(Code.NOT_ALLOWED, "GET", f"h{n}.test:443", "/", f"no h{n}\x1b[2J", hint, count=n)
+        Tally(Code.NOT_ALLOWED, "GET", f"h{n}.test:443", f"no h{n}\x1b[2J", hint, count=n)
         for n in range(1, 10)
     ]
     lines = summarise(tallies, total=50).splitlines()
