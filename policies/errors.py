@@ -55,6 +55,7 @@ class Code(StrEnum):
     PLACEHOLDER_MISUSE = "placeholder_misuse", 403
     FOREIGN_CREDENTIAL = "foreign_credential", 403
     UNSAFE_FOR_SECRET = "unsafe_for_secret", 403
+    NOT_BOUND = "not_bound", 403
     PROXY_AUTH_REQUIRED = "proxy_auth_required", 407
 
     # Budgets and limits.
@@ -82,6 +83,7 @@ class Code(StrEnum):
     VAULT_UNREACHABLE = "vault_unreachable", 503
     VAULT_TIMEOUT = "vault_timeout", 503
     VAULT_SEALED = "vault_sealed", 503
+    BROKER_UNREACHABLE = "broker_unreachable", 503
     LEDGER_FAILED = "ledger_failed", 503
     APPROVALS_FAILED = "approvals_failed", 503
     JOURNAL_FAILED = "journal_failed", 503

@@ -20,6 +20,9 @@ javac default-jdk-headless
 nginx nginx-light
 squid squid-openssl
 bwrap bubblewrap
+nft nftables
+ip iproute2
+chromium chromium
 podman podman
 runc runc
 runsc runsc

@@ -48,25 +48,16 @@ def load(path: str | os.PathLike[str] | None = None) -> Config:
         raise failure(path, [problem_at(root, ("agents", error.agent), text)]) from None
     warnings = [Problem(root.locate(("agents", name))[0], "", text) for name, text in notes]
 
+    worked_out = {"version", "project", "agents", "capabilities", "registries"}
     return Config(
         project=file.project or default_project(folder),
         path=folder / path.name,
         named=path.absolute(),
         digest=hashlib.sha256(data).hexdigest(),
-        secrets=file.secrets,
         agents=agents,
         catalogue=catalogue,
-        issuers=file.issuers,
-        approvals=file.approvals,
-        policy=file.policy,
-        upstream=file.upstream,
-        limits=file.limits,
-        profiles=file.profiles,
-        isolation=file.isolation,
-        confirmed_keys=file.confirmed_keys,
-        prices=file.prices,
-        tokenizer=file.tokenizer,
         warnings=tuple(describe(path, warning) for warning in warnings),
+        **{name: section for name, section in file if name not in worked_out},
     )
 
 

@@ -14,9 +14,18 @@ from pydantic import Field, ValidationError, model_validator
 from broker.approvals_config import ApprovalsConfig
 from broker.config import AgentConfig, GrantConfig
 from broker.issuers import NOT_LOCAL, IssuerConfig
+from broker.proof.config import Retention
+from broker.stores.config import StoresConfig
 from exeat.capabilities import catalogue
 from exeat.capabilities.catalogue import Capability, Catalogue
 from exeat.capabilities.registries import RegistriesConfig
+from exeat.config.access import IdentityRule, RoleBinding, Team
+from exeat.config.gateway import GatewayConfig
+from exeat.config.joining import BrokerLink
+from exeat.config.kubernetes import KubernetesConfig
+from exeat.config.sandboxes import SandboxesConfig
+from exeat.config.service import ServiceConfig
+from exeat.outlets.config import Collector
 from exeat.profiles import ConfirmedKeys, Floors, Prices, Profile
 from exeat.spelling import suggest
 from policies.config import PolicyConfig
@@ -52,6 +61,17 @@ class ConfigFile(Model):
     confirmed_keys: ConfirmedKeys = ()
     prices: Prices | None = None
     tokenizer: TokenizerConfig | None = None
+    broker: BrokerLink | None = None
+    service: ServiceConfig = Field(default_factory=ServiceConfig)
+    stores: StoresConfig = Field(default_factory=StoresConfig)
+    teams: dict[Name, Team] = Field(default_factory=dict)
+    roles: tuple[RoleBinding, ...] = ()
+    identities: tuple[IdentityRule, ...] = ()
+    retention: Retention = Field(default_factory=Retention)
+    collectors: dict[Name, Collector] = Field(default_factory=dict)
+    gateway: GatewayConfig = Field(default_factory=GatewayConfig)
+    kubernetes: KubernetesConfig = Field(default_factory=KubernetesConfig)
+    sandboxes: SandboxesConfig = Field(default_factory=SandboxesConfig)
 
     @model_validator(mode="before")
     @classmethod
@@ -84,6 +104,17 @@ class Config:
     confirmed_keys: tuple[str, ...] = ()
     prices: Prices | None = None
     tokenizer: TokenizerConfig | None = None
+    broker: BrokerLink | None = None
+    service: ServiceConfig = field(default_factory=ServiceConfig)
+    stores: StoresConfig = field(default_factory=StoresConfig)
+    teams: dict[str, Team] = field(default_factory=dict)
+    roles: tuple[RoleBinding, ...] = ()
+    identities: tuple[IdentityRule, ...] = ()
+    retention: Retention = field(default_factory=Retention)
+    collectors: dict[str, Collector] = field(default_factory=dict)
+    gateway: GatewayConfig = field(default_factory=GatewayConfig)
+    kubernetes: KubernetesConfig = field(default_factory=KubernetesConfig)
+    sandboxes: SandboxesConfig = field(default_factory=SandboxesConfig)
     warnings: tuple[str, ...] = ()
 
     @property

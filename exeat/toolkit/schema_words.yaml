@@ -10,6 +10,17 @@ ConfigFile:
   approvals: How requests wait for a person.
   policy: The team's own Rego, which narrows every agent further.
   upstream: How upstreams are reached.
+  broker: The fleet that this machine joins. The broker then defines secrets and agents.
+  service: How `exeat broker` listens, and how it knows people and sidecars.
+  stores: The broker's Redis and PostgreSQL. With neither, it uses files.
+  teams: By name. Each owns some agents, with all below them.
+  roles: Who has which role, in which teams.
+  identities: Which sidecars may run as which agents.
+  retention: When the audit log's segments are compressed and removed.
+  collectors: By name. Other systems that are sent the audit log.
+  gateway: How one sidecar serves many sandboxes.
+  kubernetes: What goes into a governed pod.
+  sandboxes: The manager of lasting sandboxes.
   limits: What one sandbox may take of the sidecar.
   profiles: By name. What isolates a sandbox, what it sees, and what it may take of the machine.
   isolation: The least isolation for verified and for unverified agents.

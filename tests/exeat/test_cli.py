@@ -13,7 +13,7 @@ from exeat.config import load
 from exeat.home import state_home
 from tests.support.programs import ROOT
 
-MANUAL = (ROOT / "docs/commands.md").read_text()
+MANUAL = "".join(page.read_text() for page in sorted((ROOT / "docs").glob("*.md")))
 
 
 @pytest.fixture(autouse=True)
@@ -49,7 +49,7 @@ def test_help_has_examples_that_parse(name):
 @pytest.mark.parametrize("name", COMMANDS)
 def test_the_manual_has_every_option(name):
     heading = name.replace("approvals list", "approvals")
-    section = MANUAL.split(f"\n## {heading}\n")[1].split("\n## ")[0]
+    section = re.split(r"\n##+ ", re.split(rf"\n##+ (?:exeat )?{heading}\n", MANUAL)[1])[0]
     options = set(re.findall(r"^  (?:-\w, )?(--[\w-]+)", parser_for(name).format_help(), re.M))
     assert {option for option in options if option not in section} <= {"--help", "--config"}
 

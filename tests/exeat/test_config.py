@@ -281,7 +281,8 @@ def test_the_manual_has_every_key():
     models = [schema, *schema["$defs"].values()]
     keys = {key for model in models for key in model.get("properties", ())}
     assert {"other_credentials", "alphabet", "idle_timeout"} < keys
-    assert {key for key in keys if f"`{key}`" not in MANUAL} == set()
+    pages = "".join(page.read_text() for page in (Path(__file__).parents[2] / "docs").glob("*.md"))
+    assert {key for key in keys if f"`{key}`" not in pages} == set()
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,1 @@
+"""Keeping the log provable: its archive, bundles, checkpoints and retention."""

@@ -1,0 +1,7 @@
+"""The `stores` section of `exeat.yaml`."""
+
+from policies.model import Model
+
+
+class StoresConfig(Model):
+    pass
