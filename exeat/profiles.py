@@ -29,6 +29,20 @@ class Profile(Model):
     memory: Size | None = None
     processes: Annotated[int, Field(ge=8, le=2**22)] | None = None
     ttl: Seconds = DEFAULT_TTL
+    persistence: Annotated[Literal["ephemeral", "persistent", "checkpoint"], LOWER_CASE] = (
+        "persistent"
+    )
+    """What becomes of a lasting sandbox's files when it is idle, or its manager stops."""
+    idle: Seconds = 900
+    """A lasting sandbox that is unused for so long is hibernated or, if ephemeral, removed."""
+    setup: Annotated[str, Field(min_length=1, max_length=65536)] | None = None
+    """A shell script that is run once in each new lasting sandbox."""
+    setup_agent: Name | None = None
+    """The agent whose rights and budget `setup` uses. With none, it has no network."""
+    setup_timeout: Seconds = 600
+    """After this, `setup` has failed."""
+    pool: Annotated[int, Field(ge=0, le=1000)] = 0
+    """How many lasting sandboxes are kept ready, with `setup` already run."""
 
     @model_validator(mode="before")
     @classmethod
@@ -45,6 +59,8 @@ class Profile(Model):
             raise ValueError("give runtime or isolation_level, not both")
         if self.memory is not None and self.memory < 32 * 10**6:
             raise ValueError("memory must be 32MB or more; write it with its unit, like 2GB")
+        if self.setup_agent and not self.setup:
+            raise ValueError("setup_agent is the agent that runs setup, and there is no setup")
         return self
 
 
