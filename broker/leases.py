@@ -111,6 +111,7 @@ class Renewal:
     hour: str
     claims: Mapping[str, Claim]  # by meter
     last: bool = False
+    serial: int = 0  # rises with each one sent over a network, where one can overtake another
 
 
 class Shortfall(NamedTuple):

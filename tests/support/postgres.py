@@ -26,47 +26,61 @@ hostssl all  all        127.0.0.1/32  scram-sha-256
 
 
 class PostgresServer:
-    def __init__(self, ca, name):
+    def __init__(self, ca, name, fsync=False):
+        self._fsync = fsync
         self.port = free_port()
         self.folder = Path(tempfile.mkdtemp(prefix="postgres-"))
         self._identity = ca.issue(name, "127.0.0.1")
         self._user = {"user": "nobody"} if os.geteuid() == 0 else {}
+        self._run = {"cwd": self.folder, "env": {"LC_ALL": "C"}, **self._user}
         self._process = None
 
     def __enter__(self):
         try:
-            self._start()
+            self._create()
+            self.start()
+            self.sql(f"alter role postgres password '{ADMIN_PASSWORD}'")
         except BaseException:
             self.__exit__()
             raise
         return self
 
     def __exit__(self, *_):
+        self.kill()
+        shutil.rmtree(self.folder)
+
+    def kill(self):
+        """With no checkpoint, so that the next start is a recovery from a crash."""
         if self._process:
             self._process.send_signal(signal.SIGQUIT)
             self._process.wait(30)
-        shutil.rmtree(self.folder)
+            self._process = None
 
     @property
     def log(self):
         return (self.folder / "log").read_text()
 
-    def sql(self, *statements):
-        where = ("-h", self.folder, "-p", str(self.port), "-U", "postgres")
+    def sql(self, *statements, database="postgres"):
+        where = ("-h", self.folder, "-p", str(self.port), "-U", "postgres", "-d", database)
         commands = [f"--command={each}" for each in statements]
         command = [program("psql"), "-XAt", *where, *commands]
         return subprocess.check_output(command, text=True, timeout=30).strip()
 
-    def _start(self):
+    def _create(self):
         folder, data = self.folder, self.folder / "data"
         for source, name in zip(self._identity, ("server.crt", "server.key"), strict=True):
             Path(shutil.copy(source, folder / name)).chmod(0o600)
         (folder / "hba").write_text(_HBA)
         for path in (folder, *folder.iterdir()) if self._user else ():
             shutil.chown(path, **self._user)
-        run = {"cwd": folder, "env": {"LC_ALL": "C"}, **self._user}
         initdb = [program("initdb"), "--no-sync", "-Upostgres", "-Atrust", "-EUTF8", data]
-        subprocess.run(initdb, check=True, stdout=subprocess.DEVNULL, timeout=120, **run)
+        subprocess.run(initdb, check=True, stdout=subprocess.DEVNULL, timeout=120, **self._run)
+
+    def start(self):
+        """On the same port as before. Does nothing if it runs."""
+        if self._process:
+            return
+        folder, data = self.folder, self.folder / "data"
         settings = {
             "port": self.port,
             "listen_addresses": "127.0.0.1",
@@ -76,16 +90,15 @@ class PostgresServer:
             "ssl_cert_file": folder / "server.crt",
             "ssl_key_file": folder / "server.key",
             "log_connections": "on",
-            "fsync": "off",
+            "fsync": "on" if self._fsync else "off",
         }
         options = [f"--{name}={value}" for name, value in settings.items()]
         with (folder / "log").open("wb") as log:
             command = [program("postgres"), "-D", data, *options]
-            self._process = subprocess.Popen(command, stdout=log, stderr=log, **run)
+            self._process = subprocess.Popen(command, stdout=log, stderr=log, **self._run)
 
         def ready():
             assert self._process.poll() is None, self.log
             return "ready to accept connections" in self.log
 
         wait_until(ready, "PostgreSQL to start")
-        self.sql(f"alter role postgres password '{ADMIN_PASSWORD}'")
