@@ -1,4 +1,4 @@
-"""Reloading a session when its configuration or Rego changes, or when asked to."""
+"""Reloading a station when its configuration or Rego changes, or when asked to."""
 
 import asyncio
 import hashlib
@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from exeat.config import Config, load
-from exeat.session import Session
+from exeat.station import Station
 from exeat.terminal import note
 from policies.disk import policy_files
 from policies.errors import ExeatError
@@ -20,9 +20,10 @@ type Stamp = tuple[int, ...] | None
 class Watcher:
     """Polls, since inotify misses network folders and the link swaps of a ConfigMap."""
 
-    def __init__(self, config: Config) -> None:
-        """Made before the session opens, so that an edit during start-up is not missed."""
+    def __init__(self, config: Config, *, whole: bool = False) -> None:
+        """Made before the station opens, so that an edit during start-up is not missed."""
         self._config = config
+        self._whole = whole
         self._asked = asyncio.Event()
         self._tried = self._stamps()
         if config.named and config.named.is_file() and _digest(config.named) != config.digest:
@@ -31,7 +32,8 @@ class Watcher:
     def ask(self) -> None:
         self._asked.set()
 
-    async def keep_current(self, session: Session, reloaded: Callable[[], None]) -> None:
+    async def keep_current(self, station: Station, reloaded: Callable[[], str]) -> None:
+        """`reloaded` is called after each reload, and says how things now stand."""
         seen = self._tried
         while True:
             with suppress(TimeoutError):
@@ -41,9 +43,9 @@ class Watcher:
             if self._asked.is_set() or before == seen != self._tried:
                 self._asked.clear()
                 self._tried = seen
-                await self._reload(session, reloaded)
+                await self._reload(station, reloaded)
 
-    async def _reload(self, session: Session, reloaded: Callable[[], None]) -> None:
+    async def _reload(self, station: Station, reloaded: Callable[[], str]) -> None:
         try:
             # Watched from now on even if its Rego is broken, so that the mending is noticed.
             self._config = await asyncio.to_thread(load, self._config.named)
@@ -51,16 +53,12 @@ class Watcher:
             if any(self._tried.get(path, stamp) != stamp for path, stamp in stamps.items()):
                 return  # it changed under the reader, and is read again once it settles
             self._tried = stamps
-            await session.reload(self._config)
+            await station.reload(self._config, whole=self._whole)
         except Exception as error:  # whatever went wrong, the next edit must still be read
             cause = str(error) if isinstance(error, ExeatError | OSError) else repr(error)
             note(f"reload failed, keeping the last good configuration: {' '.join(cause.split())}")
             return
-        try:
-            reloaded()
-        except (ExeatError, OSError) as error:
-            note(f"the env file is out of date: {error}")
-        note(f"reloaded {self._config.named}: {session.standing()}")
+        note(f"reloaded {self._config.named}: {reloaded()}")
 
     def _stamps(self) -> dict[Path, Stamp]:
         config, proxy = self._config, self._config.upstream.proxy

@@ -12,6 +12,7 @@ from policies.errors import Code, Refusal
 from policies.hosts import Endpoint
 from sidecar.caller import Caller
 from sidecar.gate.messages import Headers
+from sidecar.nobody import is_nobody
 
 if TYPE_CHECKING:
     from sidecar.gate.precedent import Precedent
@@ -24,9 +25,11 @@ _DELEGATED = "sub-"
 class Keyring:
     """The callers of one listener. Passwords are kept hashed, so a lookup's time tells nothing."""
 
-    def __init__(self, owner: Caller, password: str | None) -> None:
-        self._open_to = owner if password is None else None
-        self._callers = {} if password is None else {_digest(password.encode()): owner}
+    def __init__(self, default: Caller, password: str | None) -> None:
+        self.default = default
+        """Whom the listener's own password names or, if it has none, whatever names no other."""
+        self._own = None if password is None else _digest(password.encode())
+        self._callers: dict[bytes, Caller] = {}
 
     def issue(self, caller: Caller) -> str:
         password = _DELEGATED + secrets.token_hex(24)
@@ -37,12 +40,16 @@ class Keyring:
         self._callers = {key: each for key, each in self._callers.items() if each is not caller}
 
     def recognises(self, password: bytes) -> bool:
-        return password.startswith(_DELEGATED.encode()) or _digest(password) in self._callers
+        return password.startswith(_DELEGATED.encode()) or _digest(password) == self._own
 
     def named(self, password: bytes) -> Caller | None:
-        # A sub-agent that has been ended must not fall back on its parent's rights.
-        otherwise = None if password.startswith(_DELEGATED.encode()) else self._open_to
-        return self._callers.get(_digest(password), otherwise) if password else otherwise
+        if password.startswith(_DELEGATED.encode()):
+            # A sub-agent that has been ended must not fall back on its parent's rights.
+            return self._callers.get(_digest(password))
+        if self._own is not None:
+            return self.default if _digest(password) == self._own else None
+        # Where only a password leads to an agent, a client that waits to be asked must be.
+        return None if self._callers and is_nobody(self.default.chain) else self.default
 
 
 @dataclass(slots=True)

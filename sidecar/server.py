@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import resource
 import socket
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 from broker.chains import Chain
@@ -56,13 +56,14 @@ class Sidecar:
 
     async def attach(
         self, caller: Caller, listeners: Listeners, credential: str | None = None
-    ) -> None:
+    ) -> Doorway:
         """Serve `caller` on `listeners`. With a `credential`, each client must show it."""
         engines = Engines(self._gate, self._engine)
         doorway = Doorway(self._gate, self._terminator, engines, caller, credential)
         self._serve(caller, doorway)
         self._note_own(listeners.proxy)
         await doorway.listen(listeners)
+        return doorway
 
     def delegate(self, parent: Caller, child: Caller) -> str:
         """Serve `child` on its parent's listener. Returns the proxy password that names it."""
@@ -71,18 +72,33 @@ class Sidecar:
 
     def detach(self, caller: Caller) -> None:
         """End a caller's requests and, if the listener is its own, those of all who share it."""
+        caller.placeholders.release()
         doorway = self._callers.pop(caller, None)
         if doorway is None:
             return
         doorway.keyring.withdraw(caller)
-        caller.placeholders.release()
         caller.standing = replace(caller.standing, expires_at=0)  # its connections may outlive it
         for exchange in list(caller.exchanges):
             exchange.abort(Refusal(Code.CHAIN_EXPIRED, f"{caller.chain.path} has been ended"))
-        if doorway.owner is caller:
+        if doorway.keeper is caller:
             for other in [each for each, its in self._callers.items() if its is doorway]:
                 self.detach(other)
             doorway.close()
+        elif doorway.keyring.default is caller:
+            doorway.give_to(doorway.keeper)
+
+    def dismiss(self, callers: Collection[Caller]) -> None:
+        """Detach them, and close their idle connections too."""
+        doorways = {self._callers[each] for each in callers if each in self._callers}
+        for caller in callers:
+            self.detach(caller)
+        for doorway in doorways:
+            doorway.hang_up_on(callers)
+
+    def renew(self, chains: Mapping[Caller, Chain]) -> None:
+        """Give some callers new chains under the same policy, or raise and change nothing."""
+        self._switch(chains, chains.keys() & self._callers.keys(), self._policy)
+        self._review(chains)
 
     def set_desk(self, desk: Desk) -> None:
         self._gate.desk = desk
@@ -96,21 +112,14 @@ class Sidecar:
     ) -> None:
         """Switch all at once, or raise and change nothing. Streams that are still allowed go on."""
         gate = self._gate
-        # A renewal brings the same object, and must not read files that a reload may have refused.
-        renewal = upstream is gate.dialler.config
+        # A new bundle brings the same object, and must not read files that a reload has refused.
+        same = upstream is gate.dialler.config
         dialler = (
-            gate.dialler if renewal else Dialler(upstream, limits, gate.broker.secrets, self._own)
+            gate.dialler if same else Dialler(upstream, limits, gate.broker.secrets, self._own)
         )
-        standings = {
-            caller: gate.stand(caller, chains.get(caller, caller.chain), policy)
-            for caller in self._callers
-        }
+        self._switch(chains, self._callers, policy)
         self._policy, gate.dialler, gate.limits = policy, dialler, limits
-        for caller, chain in chains.items():
-            caller.chain = chain
-        for caller, standing in standings.items():
-            caller.standing = standing
-        for doorway in () if renewal else self._doorways:
+        for doorway in () if same else self._doorways:
             doorway.engines.reset()
         self._review_all()
 
@@ -148,6 +157,16 @@ class Sidecar:
         caller.standing = self._gate.stand(caller, caller.chain, self._policy)
         self._callers[caller] = doorway
 
+    def _switch(
+        self, chains: Mapping[Caller, Chain], served: Collection[Caller], policy: Policy
+    ) -> None:
+        stand = self._gate.stand
+        standings = {each: stand(each, chains.get(each, each.chain), policy) for each in served}
+        for caller, chain in chains.items():
+            caller.chain = chain
+        for caller, standing in standings.items():
+            caller.standing = standing
+
     async def _until_idle(self, seconds: float) -> None:
         deadline = asyncio.get_running_loop().time() + seconds
         while asyncio.get_running_loop().time() < deadline and any(
@@ -168,10 +187,14 @@ class Sidecar:
             self._review_all()
 
     def _review_all(self) -> None:
-        for caller in self._callers:
+        self._review(self._callers)
+
+    def _review(self, callers: Collection[Caller]) -> None:
+        served = [caller for caller in callers if caller in self._callers]
+        for caller in served:
             self._review_leases(caller)
         loop = asyncio.get_running_loop()
-        for exchange in self._exchanges:
+        for exchange in [each for caller in served for each in caller.exchanges]:
             review = asyncio.Task(exchange.review(), loop=loop, eager_start=True)
             if not review.done():
                 self._reviews.add(review)

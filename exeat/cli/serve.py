@@ -104,7 +104,7 @@ async def _serve(
     url = f"http://{login}{address}"
     env_file.clear()
 
-    watcher, stops = Watcher(config), asyncio.Queue[None]()
+    watcher, stops = Watcher(config, whole=True), asyncio.Queue[None]()
     loop = asyncio.get_running_loop()
     loop.add_signal_handler(signal.SIGHUP, watcher.ask)
     for number in (signal.SIGTERM, signal.SIGINT):
@@ -120,9 +120,14 @@ async def _serve(
         note(f"serving {session.chain.path} on {bound}")
         env_file.write(session, url)
 
-        watching = asyncio.create_task(
-            watcher.keep_current(session, lambda: env_file.write(session, url))
-        )
+        def reloaded() -> str:
+            try:
+                env_file.write(session, url)
+            except (ExeatError, OSError) as error:
+                note(f"the env file is out of date: {error}")
+            return session.standing()
+
+        watching = asyncio.create_task(watcher.keep_current(session.station, reloaded))
         await stops.get()
         watching.cancel()
 

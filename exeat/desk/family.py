@@ -74,6 +74,9 @@ class Family:
         self._accounts: set[Payer] = set()
         self._credit, self._credit_at = float(BURST), clock()
 
+    def __contains__(self, caller: Caller) -> bool:
+        return caller in self._members
+
     def member(self, caller: Caller) -> Member:
         if caller not in self._members:
             raise Refusal(Code.CHAIN_EXPIRED, f"{caller.chain.path} has been ended")

@@ -4,7 +4,7 @@ import asyncio
 import re
 import socket
 import ssl
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection
 from dataclasses import replace
 from functools import partial
 
@@ -37,21 +37,26 @@ type Way = Callable[[Stream], Awaitable[None]]
 
 
 class Doorway:
+    """It lasts as long as its `keeper`, which is the sandbox's agent or else nobody."""
+
+    address: Endpoint  # of the proxy, once it listens
+
     def __init__(
         self,
         gate: Gate,
         terminator: Terminator,
         engines: Engines,
-        owner: Caller,
+        keeper: Caller,
         password: str | None,
     ) -> None:
         self.streams: set[Stream] = set()
         self._gate = gate
         self._terminator = terminator
         self.engines = engines
-        self.keyring = Keyring(owner, password)
-        self.owner = owner
-        self._entry = Entry(owner, self.keyring)
+        self.keyring = Keyring(keeper, password)
+        self.keeper = keeper
+        self._entry = Entry(keeper, self.keyring)
+        self._whose: dict[Stream, Caller] = {}  # those on which every request is one caller's
         self._names = Names()
         self._postgres = Postgres(gate, terminator)
         self._listening: list[asyncio.Server | asyncio.BaseTransport] = []
@@ -59,6 +64,7 @@ class Doorway:
 
     async def listen(self, listeners: Listeners) -> None:
         loop = asyncio.get_running_loop()
+        self.address = Endpoint(*listeners.proxy.getsockname()[:2])
         ways: list[tuple[socket.socket | None, Way]] = [
             (listeners.proxy, self._by_proxy),
             (listeners.transparent, self._by_capture),
@@ -66,11 +72,21 @@ class Doorway:
         ]
         for sock, way in ways:
             if sock:
-                accept = partial(Stream, partial(self._accept, way), self.streams.discard)
+                accept = partial(Stream, partial(self._accept, way), self._forget)
                 self._listening.append(await loop.create_server(accept, sock=sock, backlog=BACKLOG))
         if sock := listeners.dns_udp:
             transport, _ = await loop.create_datagram_endpoint(lambda: self._names, sock=sock)
             self._listening.append(transport)
+
+    def give_to(self, caller: Caller) -> None:
+        """From now on, what names no other caller is this one's."""
+        self.keyring.default = self._entry.caller = caller
+        if caller is not self.keeper:
+            self.hang_up_on([self.keeper])  # or a client would go on being refused on them
+
+    def hang_up_on(self, callers: Collection[Caller]) -> None:
+        for stream in [each for each, caller in self._whose.items() if caller in callers]:
+            stream.close()
 
     def stop_listening(self) -> None:
         for listener in self._listening:
@@ -92,6 +108,10 @@ class Doorway:
         task = asyncio.create_task(self._guard(way, stream))
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
+
+    def _forget(self, stream: Stream) -> None:
+        self.streams.discard(stream)
+        self._whose.pop(stream, None)
 
     async def _guard(self, way: Way, stream: Stream) -> None:
         try:
@@ -138,6 +158,8 @@ class Doorway:
         assert entry.target
         target = Endpoint(self._names.behind(entry.target.host), entry.target.port)
         entry = replace(entry, target=target)
+        if stream in self.streams:
+            self._whose[stream] = entry.caller
         tunnel = await self._gate.tunnel_for(entry.caller, target)
         brokered = self._postgres.brokers(target)
         if tunnel == "tcp" and not brokered:

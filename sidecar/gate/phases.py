@@ -27,6 +27,7 @@ from sidecar.gate.messages import Outgoing, ReplyHead, RequestHead, Worded
 from sidecar.gate.parse import NOT_TRAILERS, Request, parse_request, parse_tunnel
 from sidecar.gate.precedent import Precedent
 from sidecar.gate.records import Records, as_refusal
+from sidecar.nobody import is_nobody
 from sidecar.subject import subject_of
 from tokenizer.config import binds
 from tokenizer.draft import Draft
@@ -198,6 +199,8 @@ class Gate:
     def _check_chain(self, standing: Standing) -> None:
         chain = standing.chain
         if self.clock() >= standing.expires_at:
+            if is_nobody(chain):
+                raise Refusal(Code.NOT_BOUND, "this sandbox has no agent", "attach or bind one")
             raise Refusal(Code.CHAIN_EXPIRED, f"{chain.path} has expired", "start the agent again")
         if self.broker.revoked(chain):
             raise Refusal(Code.CHAIN_REVOKED, f"{chain.path} has been revoked", "stop this work")

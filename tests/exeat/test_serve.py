@@ -154,10 +154,10 @@ def test_an_edit_that_a_sandbox_could_have_made_waits_for_trust(desk):
 async def test_a_file_is_read_only_once_it_is_whole_and_no_edit_is_missed(desk, monkeypatch):
     monkeypatch.setattr("exeat.watch.POLL_SECONDS", 0.2)
     reloads = asyncio.Queue()
-    session = SimpleNamespace(reload=reloads.put, standing=str)
+    station = SimpleNamespace(reload=lambda config, whole: reloads.put(config))
     config = load(desk.config)
     desk.edit("project: acme", "project: early")
-    watching = asyncio.create_task(Watcher(config).keep_current(session, lambda: None))
+    watching = asyncio.create_task(Watcher(config).keep_current(station, str))
     assert (await asyncio.wait_for(reloads.get(), 5)).project == "early"
 
     with desk.config.open("w", buffering=1) as file:
