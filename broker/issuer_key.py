@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 
-from broker.keys import Signer, local_key
+from broker.keys import Signer, local_key, public_keys
 from policies.errors import ExeatError
 
 if TYPE_CHECKING:
@@ -26,7 +26,7 @@ def issuer_signer(home: Path) -> Signer:
 
 def issuer_public_keys(home: Path) -> list[Ed25519PublicKey]:
     """With a key in Transit, one left in the state folder is no longer trusted."""
-    return key.public_keys() if (key := _in_transit()) else [local_key(home, "issuer").public_key()]
+    return key.public_keys() if (key := _in_transit()) else public_keys(home, "issuer")
 
 
 def _in_transit() -> "TransitKey | None":

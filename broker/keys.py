@@ -2,6 +2,8 @@
 
 import base64
 import hashlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Literal, Protocol
 
@@ -11,6 +13,10 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey,
 
 from broker.home import create_once, private_folder
 from policies.errors import ExeatError
+
+type Role = Literal["issuer", "journal", "holder"]
+
+_elsewhere: dict[Path, Path | None] = {}
 
 
 class Signer(Protocol):
@@ -41,12 +47,35 @@ def key_id(key: Ed25519PublicKey) -> str:
     return encode(hashlib.sha256(f"{{{members}}}".encode()).digest())
 
 
-def local_key(home: Path, role: Literal["issuer", "journal", "holder"]) -> Ed25519PrivateKey:
-    """The machine's key for `role`, made on first use."""
-    path = private_folder(private_folder(home) / "keys") / f"{role}.pem"
+@contextmanager
+def kept_in(home: Path, folder: Path) -> Iterator[None]:
+    """Meanwhile `home` has the issuer and journal keys in `folder`, which is only ever read."""
+    before = _elsewhere.get(home)
+    _elsewhere[home] = folder
     try:
-        if not path.exists():
-            create_once(path, private_pem(Ed25519PrivateKey.generate()))
+        yield
+    finally:
+        _elsewhere[home] = before
+
+
+def local_key(home: Path, role: Role) -> Ed25519PrivateKey:
+    """The machine's key for `role`, made on first use."""
+    if role != "holder" and (folder := _elsewhere.get(home)):
+        return read_key(folder, role)
+    folder = private_folder(private_folder(home) / "keys")
+    try:
+        if not (folder / f"{role}.pem").exists():
+            create_once(folder / f"{role}.pem", private_pem(Ed25519PrivateKey.generate()))
+    except OSError as error:
+        raise ExeatError(
+            f"cannot use the {role} key {folder}/{role}.pem: {error.strerror}"
+        ) from None
+    return read_key(folder, role)
+
+
+def read_key(folder: Path, role: Role) -> Ed25519PrivateKey:
+    path = folder / f"{role}.pem"
+    try:
         key = serialization.load_pem_private_key(path.read_bytes(), password=None)
     except OSError as error:
         raise ExeatError(f"cannot use the {role} key {path}: {error.strerror}") from None
@@ -56,6 +85,24 @@ def local_key(home: Path, role: Literal["issuer", "journal", "holder"]) -> Ed255
         reason = f"{path} is not an Ed25519 private key"
         raise ExeatError(reason, "restore it from a backup, or remove it to get a new one")
     return key
+
+
+def public_keys(home: Path, role: Role) -> list[Ed25519PublicKey]:
+    """The present key, and then those that it replaced and that are still trusted."""
+    found = [local_key(home, role).public_key()]
+    for path in retired(_elsewhere.get(home) or home / "keys", role):
+        try:
+            key = serialization.load_pem_public_key(path.read_bytes())
+        except (OSError, ValueError, UnsupportedAlgorithm):
+            key = None
+        if not isinstance(key, Ed25519PublicKey):
+            raise ExeatError(f"{path} is not an Ed25519 public key", "restore it, or remove it")
+        found += [] if key in found else [key]
+    return found
+
+
+def retired(folder: Path, name: str) -> list[Path]:
+    return sorted(folder.glob(f"{name}.retired*.pem"))
 
 
 def private_pem(key: Ed25519PrivateKey) -> bytes:

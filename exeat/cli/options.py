@@ -3,12 +3,16 @@
 import argparse
 import os
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from exeat.config import Config, load
 from exeat.config.model import DEFAULT_FILE
 from exeat.identity import Identity
 from policies.errors import ExeatError
 from policies.units import parse_duration
+
+if TYPE_CHECKING:
+    from exeat.office.client import BrokerClient
 
 
 def add_identity(parser: argparse.ArgumentParser) -> None:
@@ -47,6 +51,38 @@ def scope(args: argparse.Namespace) -> tuple[str | None, Config | None]:
     except ExeatError as error:
         raise ExeatError(error.reason, error.hint or "mend it, or pass --project NAME") from None
     return config.project, config
+
+
+def add_broker(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--broker", metavar="URL", help="default: EXEAT_BROKER, else the configuration's broker.url"
+    )
+    parser.add_argument(
+        "--broker-ca", type=Path, metavar="FILE", help="its CA; default: EXEAT_BROKER_CA"
+    )
+
+
+def config_if_any(args: argparse.Namespace) -> Config | None:
+    path = getattr(args, "config", None)
+    return load(path) if path or os.path.lexists(DEFAULT_FILE) else None
+
+
+def broker_from(args: argparse.Namespace, config: Config | None = None) -> "BrokerClient | None":
+    """The broker that a command is to talk to, or None if it is about this machine."""
+    url = args.broker or os.environ.get("EXEAT_BROKER")
+    if config is None and hasattr(args, "config"):
+        try:
+            config = config_if_any(args)
+        except ExeatError:
+            # A broken file must not stand in the way of `exeat revoke --project NAME`.
+            if not (url or getattr(args, "project", None) or getattr(args, "all_projects", None)):
+                raise
+    link = config.broker if config else None
+    if not (url := url or (link and link.url)):
+        return None
+    from exeat.office.logins import client_for
+
+    return client_for(url, args.broker_ca, link)
 
 
 def duration(text: str) -> int:
