@@ -3,9 +3,9 @@
 A hash chain shows an edit but not a cut tail or a missing file. A signed head shows those.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jwt
 import orjson
@@ -25,7 +25,7 @@ MIGRATIONS = (
     """,
 )
 
-type State = Literal["open", "closed", "recovered"]
+type State = Literal["open", "closed", "recovered", "pruned"]
 
 
 class Head(NamedTuple):
@@ -33,6 +33,8 @@ class Head(NamedTuple):
     writer: str
     state: State
     position: Position
+    sidecar: str = ""  # the identity that shipped it, if a broker signs for another's writer
+    part: int = 0  # and which of that writer's segments it is
 
     @property
     def segment(self) -> str:
@@ -97,6 +99,8 @@ def sign_head(head: Head, key: Ed25519PrivateKey, now: float) -> str:
         "size": head.position.size,
         "hash": head.position.hash.decode(),
     }
+    if head.sidecar:
+        claims |= {"sidecar": head.sidecar, "part": head.part}
     headers = {"typ": HEAD_TYPE, "kid": key_id(key.public_key())}
     return jwt.encode(claims, key, algorithm="EdDSA", headers=headers)
 
@@ -112,6 +116,10 @@ def verify_head(token: str, number: int, key: Ed25519PublicKey) -> Head | None:
     claims = orjson.loads(signed["payload"])
     if claims["v"] > VERSION:
         raise NewerFormat(f"the head of segment {number}", claims["v"], VERSION)
+    return head_from(claims) if claims["number"] == number else None
+
+
+def head_from(claims: Mapping[str, Any]) -> Head:
     position = Position(claims["records"], claims["size"], claims["hash"].encode())
-    head = Head(claims["number"], claims["writer"], claims["state"], position)
-    return head if head.number == number else None
+    origin = claims.get("sidecar", ""), claims.get("part", 0)
+    return Head(claims["number"], claims["writer"], claims["state"], position, *origin)

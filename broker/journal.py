@@ -15,6 +15,7 @@ from broker.segments import Segment, Segments
 from policies.errors import Code, Refusal
 
 SEGMENT_SIZE = 64 * 1024 * 1024
+SEGMENT_SECONDS = 86_400  # so that retention reaches the records of a writer that runs for months
 MAX_BACKLOG = 100_000  # records kept while nothing can be written
 MAX_BACKLOG_REFUSALS = 1000  # past this, room is saved for requests that did leave
 _CHUNK = 64  # of the backlog in one write, so that a write that will fail is cheap
