@@ -11,6 +11,7 @@ from pydantic import ValidationError
 from broker.config import AgentConfig, AgentError, check_agents, delegations, lineage
 from exeat.capabilities.catalogue import Catalogue, names
 from exeat.config import document
+from exeat.config.access import access_problems
 from exeat.config.document import MAX_BYTES, Node, Problem
 from exeat.config.model import DEFAULT_FILE, VERSION, Config, ConfigFile, default_project
 from exeat.config.problems import EMPTY, describe, failure, from_validation, problem_at
@@ -46,6 +47,10 @@ def load(path: str | os.PathLike[str] | None = None) -> Config:
     except AgentError as error:
         text = f"{error.reason}; {error.hint}"
         raise failure(path, [problem_at(root, ("agents", error.agent), text)]) from None
+    if unknown := list(
+        access_problems(file.teams, file.roles, file.identities, agents, file.issuers)
+    ):
+        raise failure(path, [problem_at(root, at, text) for at, text in unknown])
     warnings = [Problem(root.locate(("agents", name))[0], "", text) for name, text in notes]
 
     worked_out = {"version", "project", "agents", "capabilities", "registries"}
