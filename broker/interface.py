@@ -167,6 +167,9 @@ class Broker(Protocol):
     def recorder(self, context: Context) -> Recorder:
         """Ask once for each context, and keep the result."""
 
+    def record(self, act: str, members: Mapping[str, object]) -> None:
+        """Something other than a request that this process did. It only appends to a buffer."""
+
     def flushed(self, at_once: bool = False) -> asyncio.Future[None]:
         """Resolves when all records so far have reached the OS. Each caller gets its own future.
 

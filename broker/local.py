@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
@@ -112,6 +112,10 @@ class LocalBroker:
 
     def recorder(self, context: Context) -> Recorder:
         return self._recorders.recorder(context)
+
+    def record(self, act: str, members: Mapping[str, object]) -> None:
+        first = {"type": act, "time": self._clock()}
+        self._journal.append(encode({**first, **members, **first}))
 
     def flushed(self, at_once: bool = False) -> asyncio.Future[None]:
         return self._journal.flushed(at_once)

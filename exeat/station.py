@@ -129,7 +129,7 @@ class Station:
         caller.isolation, caller.profile = isolation, profile
         session = self.sessions[caller] = Session(self, identity, held, caller, renew)
         try:
-            _warn(*await stand_ins.issue(sorted(chain.secrets)))
+            _warn(*await stand_ins.issue(sorted(chain.secrets), placeholders))
         except BaseException:
             await session.end()
             raise
@@ -165,6 +165,10 @@ class Station:
                     _warn(*await session.placeholders.issue([name]))
                 except ExeatError as error:
                     _warn(str(error))
+
+    def record(self, act: str, members: Mapping[str, object]) -> None:
+        """Put what this process did in its journal. `broker.flushed` waits for it."""
+        self.broker.record(act, members)
 
     def adopt(self, policy: Policy) -> None:
         self.sidecar.reconfigure(policy, self.config.upstream, self.config.limits, {})

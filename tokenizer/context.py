@@ -27,6 +27,7 @@ class Holder:
     grants: tuple[Grant, ...]  # one for each link; replaced when the chain is
     secrets: frozenset[str]  # those that every link grants
     ended: bool = False
+    links: tuple[str, ...] = field(default=(), repr=False)  # its chain, for a broker to check
 
 
 @dataclass(slots=True, eq=False)

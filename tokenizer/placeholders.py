@@ -1,7 +1,8 @@
 """The stand-ins that one sandbox holds in place of real secrets."""
 
 import asyncio
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Mapping
 
 from policies.errors import ExeatError, Refusal
 from policies.hosts import Endpoint
@@ -9,11 +10,29 @@ from tokenizer.config import SecretConfig, Shape
 from tokenizer.context import Holder
 from tokenizer.finder import Finder, Found, Header
 from tokenizer.minting import Mint
-from tokenizer.secret import Secret
+from tokenizer.secret import MAX_SECRET, Secret
 from tokenizer.shapes import imitate, invent, looks_like_a_token
 from tokenizer.store import OUTAGES, SecretStore
 
-__all__ = ["Found", "Placeholders"]
+__all__ = ["Found", "Placeholders", "invent_placeholders"]
+
+MIN_GIVEN = 11  # characters: the shortest that a `shape` can have
+
+
+def invent_placeholders(configs: Mapping[str, SecretConfig]) -> dict[str, str]:
+    """From each secret's description alone, for a sandbox that is made before its sidecar."""
+    return {name: invent(config.shape or Shape()) for name, config in configs.items()}
+
+
+def check_given(given: Mapping[str, str]) -> None:
+    """Raises `ExeatError` unless these can serve as one sandbox's placeholders."""
+    for name, text in given.items():
+        if not re.fullmatch(rf"[A-Za-z0-9._~-]{{{MIN_GIVEN},{MAX_SECRET}}}", text):
+            reason = f"the placeholder given for {name[:64]} will not do"
+            raise ExeatError(reason, f"use {MIN_GIVEN} to {MAX_SECRET} letters, digits and ._~-")
+        if any(text in other for owner, other in given.items() if owner != name):
+            reason = f"the placeholder given for {name[:64]} is part of another secret's"
+            raise ExeatError(reason, "make each at random")
 
 
 class Placeholders:
@@ -27,13 +46,18 @@ class Placeholders:
         self._mint = Mint(store.scrubber)
         self._finder = self._new_finder()
 
-    async def issue(self, names: Iterable[str]) -> list[str]:
+    async def issue(
+        self, names: Iterable[str], given: Mapping[str, str] | None = None
+    ) -> list[str]:
         """Give each secret a placeholder, unless it has one, and return warnings.
 
+        `given` holds any that were chosen elsewhere. Those of secrets not in `names` are ignored.
         Raises `ExeatError`, and issues none, if a secret has a fault that waiting will not mend.
         """
         new = {name: self._config(name) for name in names if name not in self._placeholders}
         self._check_variables(new)
+        if given := {name: text for name, text in (given or {}).items() if name in new}:
+            check_given(self._placeholders | given)
         outcomes = await asyncio.gather(*map(self._try_to_read, new))
         issued, warnings = {}, []
         for (name, config), outcome in zip(new.items(), outcomes, strict=True):
@@ -49,7 +73,7 @@ class Placeholders:
                 )
             else:
                 raise ExeatError(f"{outcome.reason} [{_shown(config.shown_source)}]", outcome.hint)
-        self._placeholders = issued | self._placeholders  # a concurrent call may have come first
+        self._placeholders = issued | given | self._placeholders  # another call may have come first
         self._configs |= new
         self._finder = self._new_finder()
         return warnings
