@@ -58,6 +58,10 @@ def kept_in(home: Path, folder: Path) -> Iterator[None]:
         _elsewhere[home] = before
 
 
+def key_folder(home: Path) -> Path:
+    return _elsewhere.get(home) or home / "keys"
+
+
 def local_key(home: Path, role: Role) -> Ed25519PrivateKey:
     """The machine's key for `role`, made on first use."""
     if role != "holder" and (folder := _elsewhere.get(home)):
@@ -90,7 +94,7 @@ def read_key(folder: Path, role: Role) -> Ed25519PrivateKey:
 def public_keys(home: Path, role: Role) -> list[Ed25519PublicKey]:
     """The present key, and then those that it replaced and that are still trusted."""
     found = [local_key(home, role).public_key()]
-    for path in retired(_elsewhere.get(home) or home / "keys", role):
+    for path in retired(key_folder(home), role):
         try:
             key = serialization.load_pem_public_key(path.read_bytes())
         except (OSError, ValueError, UnsupportedAlgorithm):
@@ -102,7 +106,7 @@ def public_keys(home: Path, role: Role) -> list[Ed25519PublicKey]:
 
 
 def retired(folder: Path, name: str) -> list[Path]:
-    return sorted(folder.glob(f"{name}.retired*.pem"))
+    return sorted(folder.glob(f"{name}-*.pub"))
 
 
 def private_pem(key: Ed25519PrivateKey) -> bytes:

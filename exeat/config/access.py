@@ -77,6 +77,8 @@ class IdentityRule(Model):
     """What they may run as, each with all below it. "*" is every configured agent."""
     issuers: Names = ()
     """The outside issuers whose chains they may present."""
+    gateway: bool = False
+    """They may run `exeat serve --gateway`, and so are given the key of the gateways' CA."""
 
     @model_validator(mode="after")
     def _names_somebody(self) -> Self:

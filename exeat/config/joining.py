@@ -11,3 +11,5 @@ class BrokerLink(Model):
     """Where this sidecar's enrolment or service-account token is: env:NAME or file:PATH."""
     ca_file: ConfigPath | None = None
     """Vouches for the broker's certificate, in place of the system's roots."""
+    strict: bool = False
+    """The broker has each decision before the request leaves."""

@@ -71,3 +71,9 @@ class ServiceConfig(Model):
     """With it, a Kubernetes service-account token proves a sidecar's identity."""
     drain: Annotated[Seconds, Field(le=600)] = 10
     """How long requests under way may take to finish, once it is told to stop."""
+    offline: Annotated[Seconds, Field(ge=1, le=3600)] = 60
+    """How long a sidecar that can't reach the broker carries on."""
+    report: Annotated[Seconds, Field(ge=1, le=60)] = 5
+    """How often a sidecar reports what it has spent."""
+    strict: bool = False
+    """`broker.strict`, for every sidecar."""

@@ -132,7 +132,9 @@ def checked_url(url: str) -> str:
         raise ExeatError(f"{url[:200]!r} will not do as an address", why) from None
 
 
-def opener_for(url: str, ca_file: Path | None) -> urllib.request.OpenerDirector:
+def opener_for(
+    url: str, ca_file: Path | None, *, direct: bool = False
+) -> urllib.request.OpenerDirector:
     """It follows no redirect, which would carry a token off."""
     try:
         tls = ssl.create_default_context(cafile=ca_file)
@@ -142,7 +144,8 @@ def opener_for(url: str, ca_file: Path | None) -> urllib.request.OpenerDirector:
     opener.add_handler(urllib.request.HTTPHandler())
     opener.add_handler(urllib.request.HTTPSHandler(context=tls))
     parts = urlsplit(url)
-    if parts.scheme == "https" and parts.hostname not in ("localhost", "127.0.0.1", "::1"):
+    direct |= parts.scheme != "https" or parts.hostname in ("localhost", "127.0.0.1", "::1")
+    if not direct:
         opener.add_handler(urllib.request.ProxyHandler())
     return opener
 

@@ -11,6 +11,7 @@ from typing import Literal
 from pydantic import BaseModel, ValidationError
 
 from broker.home import private_folder
+from broker.keyfiles import read_file
 from exeat.config.joining import BrokerLink
 from exeat.home import state_home
 from exeat.office.client import BrokerClient, checked_url
@@ -18,6 +19,7 @@ from exeat.service.errors import Unauthenticated
 from policies.disk import authorization
 from policies.errors import ExeatError
 
+MAX_TOKEN = 2**15
 EARLY = 30  # seconds before its expiry at which a token is replaced
 
 
@@ -40,7 +42,7 @@ class Login(BaseModel):
 def client_for(
     url: str, ca_file: Path | None = None, link: BrokerLink | None = None
 ) -> BrokerClient:
-    """With EXEAT_TOKEN, else the kept sign-in, else the configuration's `broker.token`."""
+    """With EXEAT_TOKEN(_FILE), else the kept sign-in, else the configuration's `broker.token`."""
     url = checked_url(url)
     if link and link.url.rstrip("/") != url:
         link = None  # its token is for another broker
@@ -51,6 +53,8 @@ def client_for(
     def token() -> str:
         if given := os.environ.get("EXEAT_TOKEN"):
             return given
+        if file := os.environ.get("EXEAT_TOKEN_FILE"):
+            return read_file(Path(file), "token", MAX_TOKEN).decode("latin-1")
         if kept:
             return _current_token(url)
         header = authorization(link.token if link else None)

@@ -4,8 +4,9 @@ import asyncio
 import inspect
 import logging
 import time
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, get_origin, get_type_hints
 from urllib.parse import parse_qsl
@@ -35,6 +36,9 @@ type Authenticate = Callable[[web.Request], Awaitable[Principal]]
 """Gives `ANONYMOUS` if no credential came, and raises for a bad one."""
 type ErrorPage = Callable[[web.Request, int, ExeatError], web.StreamResponse]
 
+WHO = web.RequestKey("who", Principal)
+_BODY = web.RequestKey("body", bytes)
+_BEGUN = web.RequestKey("begun", bool)
 _HEADERS = {
     "Cache-Control": "no-store",
     "Content-Security-Policy": "default-src 'none'; frame-ancestors 'none'",
@@ -61,8 +65,13 @@ class Api:
         metrics: Metrics | None = None,
         error_page: ErrorPage = plain_page,
         explain: Callable[[Exception], ExeatError | None] = lambda error: None,
+        recheck: float | None = None,
     ) -> None:
-        """`explain` words an exception that is no bug, such as a store's."""
+        """`explain` words an exception that is no bug, such as a store's.
+
+        Every `recheck` seconds, a long request is cut unless its caller is still what it was.
+        """
+        self._recheck = recheck
         self._service, self._authenticate = service, authenticate
         self._metrics = metrics or Metrics()
         self._error_page, self._explain = error_page, explain
@@ -103,7 +112,8 @@ class Api:
     async def _answer(self, route: Route, request: web.Request) -> web.StreamResponse:
         try:
             who = await self._admit(route, request)
-            return await self._call(route, await self._arguments(route, request, who))
+            with self._watching(request, who):
+                return await self._call(route, await self._arguments(route, request, who))
         except web.HTTPException:
             raise
         except Exception as caught:
@@ -114,13 +124,40 @@ class Api:
             if not isinstance(error, ExeatError):
                 log.exception("%s %s failed", route.method, route.path)
                 error = ServiceError("the service failed", "its log has the cause")
-            if request.get("streaming") and request.transport:
+            if request.get(_BEGUN) and request.transport:
                 request.transport.abort()  # a reply that was cut short must not look whole
             if route.page:
                 return self._error_page(request, to_wire(error)[0], error)
             return _as_json(error)
 
+    @contextmanager
+    def _watching(self, request: web.Request, who: Principal) -> Iterator[None]:
+        async def watch(seconds: float) -> None:
+            while True:
+                await asyncio.sleep(seconds)
+                try:
+                    if await self._authenticate(request) != who:
+                        break
+                except Unauthenticated:
+                    break
+                except Exception:  # a store that is down must not keep revocations from sidecars
+                    continue
+            if request.transport:
+                request.transport.abort()
+
+        due = self._recheck if who.kind != "anonymous" else None
+        watcher = asyncio.create_task(watch(due)) if due else None
+        try:
+            yield
+        finally:
+            if watcher:
+                watcher.cancel()
+
     async def _admit(self, route: Route, request: web.Request) -> Principal:
+        # Even where no credential is needed: another site must not sign a visitor in as somebody.
+        site = request.headers.get("Sec-Fetch-Site", "none")
+        if request.method != "GET" and site not in ("same-origin", "none"):
+            raise Forbidden("another site sent this request")
         try:
             who = await self._authenticate(request)
         except Exception:
@@ -132,7 +169,7 @@ class Api:
                 raise Unauthenticated("no credential came", "send Authorization: Bearer TOKEN")
             reason = f"{who.name} may not {route.method} {route.path}"
             raise Forbidden(reason, f"that is for: {', '.join(route.to)}")
-        request["who"] = who
+        request[WHO] = who
         return who
 
     async def _arguments(
@@ -167,7 +204,7 @@ class Api:
 
 async def read_body(request: web.Request, limit: int) -> bytes:
     """Once read it is kept, so that a form's check and its handler both see it."""
-    if "body" not in request:
+    if _BODY not in request:
         too_large = TooLarge(f"the body is over {limit:,} bytes", "send less at a time")
         if (request.content_length or 0) > limit:
             raise too_large
@@ -180,8 +217,8 @@ async def read_body(request: web.Request, limit: int) -> bytes:
                         raise too_large
         except (TimeoutError, web.RequestPayloadError):
             raise BadRequest(f"the body did not arrive whole within {BODY_SECONDS}s") from None
-        request["body"] = bytes(body)
-    return bytes(request["body"])
+        request[_BODY] = bytes(body)
+    return request[_BODY]
 
 
 async def form_of(request: web.Request) -> list[tuple[str, str]]:
@@ -234,7 +271,7 @@ def _in_words(error: ValidationError) -> str:
 
 
 async def _guard_reply(request: web.Request, reply: web.StreamResponse) -> None:
-    request["streaming"] = True
+    request[_BEGUN] = True
     reply.headers["Server"] = "exeat"
     for name, value in _HEADERS.items():
         reply.headers.setdefault(name, value)

@@ -8,6 +8,7 @@ from broker.chains import LOCAL_ISSUER
 from broker.scope import Scope
 from exeat.config import Config
 from exeat.config.access import EVERY, IdentityRule, Role
+from exeat.launcher import launched_by
 from exeat.service.errors import Forbidden
 
 NOTHING = Scope(roots=frozenset())
@@ -37,6 +38,8 @@ class Principal:
     roles: Roles = field(default_factory=dict)
     runs: Scope = NOTHING
     """The agents that it may run a sidecar as."""
+    gateway: bool = False
+    """Whether it may have the key of the gateways' CA."""
     pod: Pod | None = None
     expires_at: float | None = None
     csrf: str = field(default="", repr=False)
@@ -67,6 +70,12 @@ class Principal:
 
 
 ANONYMOUS = Principal("anonymous", "anonymous")
+
+
+def owner(config: Config) -> Principal:
+    """Whoever can open the stores themselves, and so can do anything."""
+    name, roles = launched_by(), {Role.ADMIN: frozenset([EVERY])}
+    return Principal(name, "person", f"user:{name}", roles, Scope(), config=config)
 
 
 def may_run(principal: Principal, path: str, issuer: str = LOCAL_ISSUER) -> bool:

@@ -103,7 +103,7 @@ def route(
     """`to` lets in whoever has one of those roles in any team: the handler applies the team.
 
     `produces` and `consumes` describe a raw reply and a raw body. A `page` is for a browser: it is
-    left out of the API's document, and sends a stranger to sign in.
+    left out of the API's document, and its errors are pages too.
     """
     allowed = (to,) if isinstance(to, Role | Audience) else tuple(to)
 

@@ -1,7 +1,6 @@
 """The keys that a broker's replicas share, as plain PEM files in a folder that may be read-only."""
 
 import hashlib
-import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -21,11 +20,14 @@ _PEM = serialization.Encoding.PEM
 
 
 @dataclass(frozen=True, slots=True)
-class Keyring:
+class SharedKeys:
     """Each is read when asked for, so a rotation needs no restart. Use it within `kept_in`."""
 
     home: Path
-    folder: Path
+
+    @property
+    def folder(self) -> Path:
+        return keys.key_folder(self.home)
 
     @property
     def issuer(self) -> keys.Signer:
@@ -76,17 +78,3 @@ class Keyring:
             "journal": list(map(keys.key_id, self.journals)),
             CA: list(map(keys.encode, digests)),
         }
-
-
-def retire(folder: Path, name: str) -> Path:
-    """Keep the public half of a key that is about to be replaced."""
-    if name == CA:
-        public = x509.load_pem_x509_certificate((folder / f"{CA}.pem").read_bytes())
-        pem = public.public_bytes(_PEM)
-    else:
-        key = keys.read_key(folder, "issuer" if name == "issuer" else "journal").public_key()
-        pem = key.public_bytes(_PEM, serialization.PublicFormat.SubjectPublicKeyInfo)
-    stamp = f"{time.strftime('%Y%m%d', time.gmtime())}-{hashlib.sha256(pem).hexdigest()[:8]}"
-    path = folder / f"{name}.retired-{stamp}.pem"
-    path.write_bytes(pem)
-    return path

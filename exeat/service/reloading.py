@@ -1,0 +1,38 @@
+"""Putting a changed `exeat.yaml` in force."""
+
+import asyncio
+from operator import attrgetter
+
+from exeat.config import Config
+from exeat.service.service import Service
+from exeat.trust import require_trusted
+from policies.errors import ExeatError
+
+_READ_AT_START = ("project", "stores", "service.listen", "service.url", "service.keys")
+
+
+class Reloader:
+    """For `exeat.watch.Watcher`."""
+
+    def __init__(self, service: Service) -> None:
+        self._service = service
+
+    async def reload(self, config: Config, *, whole: bool = False) -> None:
+        """Raises, and changes nothing, unless all of `config` can be used."""
+        service = self._service
+        for key in _READ_AT_START:
+            if attrgetter(key)(config) != attrgetter(key)(service.config):
+                raise ExeatError(f"{key} has changed", "start it again")
+        if bool(config.service.tls) != bool(service.config.service.tls):
+            raise ExeatError("service.tls has come or gone", "start it again")
+        await asyncio.to_thread(self._admit, config)
+        service.config = config
+        for callback in service.on_reload:
+            callback()
+
+    def _admit(self, config: Config) -> None:
+        service = self._service
+        if service.face == "broker":
+            require_trusted(config, service.home, config.named)
+            if config.digest != service.config.digest:
+                service.archive.record("config", {"sha256": config.digest})
