@@ -14,14 +14,15 @@ from broker.database import explained, transaction
 from broker.home import private_folder
 from broker.interface import Balance
 from broker.leases import UNCAPPED, Cap, Payer, hour_of, periods, resets_at
-from broker.ledger import Ledger, is_near
+from broker.ledger import Ledger
 from broker.minting import LOCAL_ISSUER
+from broker.reckoning import is_near
 from broker.writers import is_alive
 from policies.budgets import COMPUTE_METERS, METERS, Budget, as_counted, in_units
 from policies.errors import ExeatError
 
-type _Budgets = dict[tuple[str, str, str], Budget | None]  # by issuer, project and path
-type _Reading = tuple[Balance, int]  # and how much is reserved
+type Budgets = dict[tuple[str, str, str], Budget | None]  # by issuer, project and path
+type Reading = tuple[Balance, int]  # and how much is reserved
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -76,36 +77,64 @@ def list_accounts(
     list those that have not run yet.
     """
     now = time.time() if now is None else now
-    configured: _Budgets = {}
-    if project and agents:
-        for name, agent in agents.items():
-            configured[LOCAL_ISSUER, project, "/".join(lineage(agents, name))] = agent.budget
+    configured = configured_budgets(project, agents)
     with explained(f"read the ledger in {home}"):
         if not (home / "ledger.db").exists():
-            return _accounts(configured, lambda cap: (_balance(cap, 0, cap.limit, now), 0), now)
+            return accounts_of(configured, lambda cap: (balance_of(cap, 0, cap.limit, now), 0), now)
         with closing(Ledger(home)) as ledger:
             ledger.db.execute("BEGIN")  # one snapshot
             seen = {
-                (issuer, owner, path): Budget.model_validate_json(budget) if budget else None
-                for issuer, owner, path, budget in ledger.db.execute(
-                    "SELECT issuer, project, path, budget FROM accounts"
-                )
-                if project in (None, owner)
+                key: each for key, each in seen_budgets(ledger).items() if project in (None, key[1])
             }
-            return _accounts(seen | configured, _reader(ledger, now), now)
+            return accounts_of(seen | configured, reader(ledger, now), now)
+
+
+def configured_budgets(project: str | None, agents: Mapping[str, AgentConfig] | None) -> Budgets:
+    if not (project and agents):
+        return {}
+    return {
+        (LOCAL_ISSUER, project, "/".join(lineage(agents, name))): agent.budget
+        for name, agent in agents.items()
+    }
+
+
+def seen_budgets(ledger: Ledger) -> Budgets:
+    rows = ledger.db.execute("SELECT issuer, project, path, budget FROM accounts")
+    return {
+        (issuer, project, path): Budget.model_validate_json(budget) if budget else None
+        for issuer, project, path, budget in rows
+    }
 
 
 def balances_of(ledger: Ledger, payer: Payer, now: float) -> list[Balance]:
     ledger.db.execute("BEGIN")
     with ledger.db:
-        return [balance for balance, _ in map(_reader(ledger, now), payer.caps)]
+        return [balance for balance, _ in map(reader(ledger, now), payer.caps)]
 
 
 def top_up(
     home: Path, account: Account, amounts: Mapping[str, int], *, by: str, reason: str = ""
 ) -> None:
     """Raise caps of `account`, by meter, for the window in which it was listed."""
+    members = checked_top_up(account, amounts, by, reason)
+    with (
+        explained(f"top up {account.agent} in {home}"),
+        closing(Ledger(private_folder(home))) as ledger,
+    ):
+        record_act(home, "budget_grant", members)  # first: none unrecorded
+        with transaction(ledger.db):
+            for meter, amount in amounts.items():
+                key = account.issuer, account.project, account.agent, meter
+                ledger.top_up(key, account.window, amount)
+
+
+def checked_top_up(
+    account: Account, amounts: Mapping[str, int], by: str, reason: str
+) -> dict[str, object]:
+    """The members of its `budget_grant` record."""
     for meter, amount in amounts.items():
+        if meter not in METERS:
+            raise ExeatError(f"{meter[:40]!r} is not a meter", f"use one of {', '.join(METERS)}")
         if (limit := account.balance(meter).limit) is None:
             hint = "top up the account that a refusal names; `exeat budget` shows each one's caps"
             raise ExeatError(f"{account.agent} has no cap on {meter} to raise", hint)
@@ -113,39 +142,31 @@ def top_up(
             size = "too large" if amount > 0 else "nothing"
             raise ExeatError(f"a top-up of {amount:,} to {meter} is {size}")
     record = {"issuer": account.issuer, "project": account.project, "agent": account.agent}
-    details = {"window": account.window, "amounts": amounts, "reason": checked_reason(reason)}
-    with (
-        explained(f"top up {account.agent} in {home}"),
-        closing(Ledger(private_folder(home))) as ledger,
-    ):
-        record_act(home, "budget_grant", record | details | {"by": by})  # first: none unrecorded
-        with transaction(ledger.db):
-            for meter, amount in amounts.items():
-                key = account.issuer, account.project, account.agent, meter
-                ledger.top_up(key, account.window, amount)
+    details = {"window": account.window, "amounts": dict(amounts), "reason": checked_reason(reason)}
+    return {**record, **details, "by": by}
 
 
-def _reader(ledger: Ledger, now: float) -> Callable[[Cap], _Reading]:
+def reader(ledger: Ledger, now: float) -> Callable[[Cap], Reading]:
     hour, alive = hour_of(now), cache(partial(is_alive, ledger.home))
 
-    def read(cap: Cap) -> _Reading:
+    def read(cap: Cap) -> Reading:
         used, limit = ledger.usage(cap, hour)
         held = ledger.held(cap, hour)
         # A dead writer's blocks are as good as forfeited, though no sidecar has yet said so.
         lost = sum(amount for writer, amount in held.items() if not alive(writer))
-        return _balance(cap, used + lost, limit, now), sum(held.values()) - lost
+        return balance_of(cap, used + lost, limit, now), sum(held.values()) - lost
 
     return read
 
 
-def _balance(cap: Cap, used: int, limit: int | None, now: float) -> Balance:
+def balance_of(cap: Cap, used: int, limit: int | None, now: float) -> Balance:
     left = None if limit is None else max(0, limit - used)
     resets = resets_at(cap.per, now)
     when = f"{resets:%Y-%m-%dT%H:%M:%SZ}" if resets else None
     return Balance(cap.path, cap.meter, used, limit, left, cap.per, when)
 
 
-def _accounts(budgets: _Budgets, read: Callable[[Cap], _Reading], now: float) -> list[Account]:
+def accounts_of(budgets: Budgets, read: Callable[[Cap], Reading], now: float) -> list[Account]:
     accounts = []
     for key in sorted(budgets, key=lambda key: (*key[:2], key[2].split("/"))):
         (issuer, project, path), budget = key, budgets[key]

@@ -5,9 +5,10 @@ Everything here blocks, so none of it may run on the event loop.
 
 import sqlite3
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import asdict, dataclass, fields
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -18,6 +19,8 @@ from broker.database import explained, open_database, transaction
 from broker.interface import Approval, Petition
 from broker.writers import is_alive
 from policies.errors import Code, ExeatError, Refusal
+
+type RecordAct = Callable[[str, Mapping[str, object]], object]
 
 MAX_PERIOD = 7 * 86400  # beyond that, change the rule
 
@@ -70,7 +73,7 @@ class Case:
     @classmethod
     def of(cls, petition: Petition, case_id: str, writer: str, now: float, timeout: int) -> Self:
         context, chain = petition.context, petition.context.chain
-        url, _, query = _text(petition.url).partition("?")
+        url, _, query = storable(petition.url).partition("?")
         return cls(
             id=case_id,
             writer=writer,
@@ -81,13 +84,13 @@ class Case:
             agent=chain.path,
             links=tuple(link.id for link in chain.links),
             sandbox=context.sandbox,
-            launched_by=_text(context.launched_by),
+            launched_by=storable(context.launched_by),
             likeness=petition.likeness,
-            summary=_text(petition.summary),
+            summary=storable(petition.summary),
             method=petition.method,
             url=url,
             secrets=petition.secrets,
-            asks=tuple(map(_text, petition.asks)),
+            asks=tuple(map(storable, petition.asks)),
             query=query,
             body=petition.body,
             body_is_whole=petition.body_is_whole,
@@ -102,6 +105,17 @@ class Case:
         """What may be kept, or told to others: no query and no body."""
         names = ("id", "issuer", "project", "agent", "sandbox", "launched_by", "summary", "method")
         return {name: getattr(self, name) for name in (*names, "url", "secrets", "asks")}
+
+    def answered(self) -> "Answer | None":
+        if self.state == "pending":
+            return None
+        return Answer(
+            self.state == "approved", Approval(self.answer, self.answered_by), self.reason
+        )
+
+    def is_under(self, issuer: str, project: str, path: str, link: str) -> bool:
+        here = bool(path) and (self.issuer, self.project) == (issuer, project)
+        return link in self.links or (here and f"{self.agent}/".startswith(f"{path}/"))
 
 
 class Answer(NamedTuple):
@@ -119,6 +133,9 @@ _COLUMNS = tuple(field.name for field in fields(Case))
 def file_case(home: Path, case: Case, max_pending: int) -> Answer | None:
     """Store `case`, unless an approval for a time already answers it."""
     with _opened(home) as db, transaction(db):
+        if known := _cases(db, "id = ?", case.id):
+            check_same(known[0], case)
+            return None
         if standing := _cases(db, f"{_ALIKE} AND until > ?", *case.kind, case.time):
             return Answer(True, Approval(standing[0].id, standing[0].answered_by))
         (pending,) = db.execute(
@@ -126,10 +143,7 @@ def file_case(home: Path, case: Case, max_pending: int) -> Answer | None:
             (case.sandbox, case.writer),
         ).fetchone()
         if pending >= max_pending:
-            reason = (
-                f"this sandbox has {pending} requests waiting for approval, and may have no more"
-            )
-            raise Refusal(Code.RATE_LIMITED, reason, "wait for their answers", retry_after=10)
+            raise too_many(pending)
         row = asdict(case) | {name: orjson.dumps(getattr(case, name)).decode() for name in _LISTS}
         places = ",".join(f":{name}" for name in _COLUMNS)
         db.execute(f"INSERT INTO petitions ({','.join(_COLUMNS)}) VALUES ({places})", row)
@@ -142,15 +156,15 @@ def unanswered(home: Path, writer: str) -> set[str]:
         return {case_id for (case_id,) in db.execute(query, (writer,))}
 
 
-def close_case(home: Path, case_id: str) -> Answer | None:
+def close_case(home: Path, case_id: str, writer: str | None = None) -> Answer | None:
     """Take its answer, if it has one. None can be given afterwards."""
     with _opened(home) as db, transaction(db):
         found = _cases(db, "id = ?", case_id)
+        if not found or writer not in (None, found[0].writer):
+            return None
         db.execute("DELETE FROM petitions WHERE id = ? AND NOT until", (case_id,))
         db.execute("UPDATE petitions SET writer = '' WHERE id = ?", (case_id,))
-    if not found or (case := found[0]).state == "pending":
-        return None
-    return Answer(case.state == "approved", Approval(case.answer, case.answered_by), case.reason)
+    return found[0].answered()
 
 
 def tidy(home: Path, now: float, writer: str = "", holding: Sequence[str] = ()) -> None:
@@ -186,22 +200,28 @@ def find_case(home: Path, case_id: str, now: float | None = None) -> Case:
     for case in list_cases(home, now=now):
         if case.id == case_id.strip().lower():
             return case
-    raise _gone(case_id)
+    raise gone(case_id)
 
 
 def approve(
-    home: Path, case_id: str, *, by: str, seconds: int = 0, now: float | None = None
+    home: Path,
+    case_id: str,
+    *,
+    by: str,
+    seconds: int = 0,
+    now: float | None = None,
+    record: RecordAct | None = None,
 ) -> Case:
     """Let one request go; with `seconds`, also its like, waiting now or sent within that time."""
-    if seconds > MAX_PERIOD:
-        raise ExeatError("an approval lasts 7 days at most", "for longer, change the ask rule")
+    check_period(seconds)
+    record = record or partial(record_act, home)
     now = time.time() if now is None else now
     case = find_case(home, case_id, now)
     with explained(f"approve {case.id} in {home}"), _opened(home) as db, transaction(db):
         if not _cases(db, "id = ? AND state = 'pending'", case.id):
-            raise _gone(case.id)
+            raise gone(case.id)
         until = now + seconds if seconds else 0
-        record_act(home, "approve", case.outline() | {"by": by, "until": until or None})
+        record("approve", case.outline() | {"by": by, "until": until or None})
         _answer(db, case, "approved", by, "", "id = ?", case.id)
         if until:
             db.execute("UPDATE petitions SET until = ? WHERE id = ?", (until, case.id))
@@ -209,15 +229,24 @@ def approve(
     return case
 
 
-def deny(home: Path, case_id: str, *, by: str, reason: str = "", now: float | None = None) -> Case:
+def deny(
+    home: Path,
+    case_id: str,
+    *,
+    by: str,
+    reason: str = "",
+    now: float | None = None,
+    record: RecordAct | None = None,
+) -> Case:
     """Refuse a request that waits, or end an approval for a time."""
+    record = record or partial(record_act, home)
     reason, case = checked_reason(reason), find_case(home, case_id, now)
     with explained(f"deny {case.id} in {home}"), _opened(home) as db, transaction(db):
         if not _cases(db, "id = ? AND (state = 'pending' OR until)", case.id):
-            raise _gone(case.id)
+            raise gone(case.id)
         _answer(db, case, "denied", by, reason, "id = ?", case.id)
     with explained(f"record that {case.id} is now denied"):  # a broken journal can't prevent a no
-        record_act(home, "deny", case.outline() | {"by": by, "reason": reason})
+        record("deny", case.outline() | {"by": by, "reason": reason})
     return case
 
 
@@ -227,8 +256,7 @@ def end_approvals(home: Path, issuer: str, project: str, *, path: str = "", link
         return
     with explained(f"end the approvals in {home}"), _opened(home) as db, transaction(db):
         for case in _cases(db, "until"):
-            here = (case.issuer, case.project) == (issuer, project)
-            if link in case.links or (here and path and f"{case.agent}/".startswith(f"{path}/")):
+            if case.is_under(issuer, project, path, link):
                 db.execute("DELETE FROM petitions WHERE id = ?", (case.id,))
 
 
@@ -257,14 +285,32 @@ def _answer(
     db.execute(
         "UPDATE petitions SET state = ?, answered_by = ?, reason = ?, answer = ?, until = 0,"
         f" query = '', body = x'', body_is_whole = 0 WHERE {where}",
-        (state, _text(by), reason, case.id, *values),
+        (state, storable(by), reason, case.id, *values),
     )
 
 
-def _text(text: str) -> str:
+def storable(text: str) -> str:
     return text.encode(errors="backslashreplace").decode()  # SQLite takes no lone surrogates
 
 
-def _gone(case_id: str) -> ExeatError:
+def gone(case_id: str) -> ExeatError:
     reason = f"no request {case_id[:40]!r} is waiting; it may have been answered or given up"
     return ExeatError(reason, "`exeat approvals --all-projects` lists those that wait")
+
+
+def too_many(pending: int) -> Refusal:
+    reason = f"this sandbox has {pending} requests waiting for approval, and may have no more"
+    return Refusal(Code.RATE_LIMITED, reason, "wait for their answers", retry_after=10)
+
+
+def check_same(known: Case, case: Case) -> None:
+    """A case is filed again after a lost reply. What is stored, and may have been shown, stands."""
+    if (known.writer, known.kind) != (case.writer, case.kind):
+        raise Refusal(Code.APPROVALS_FAILED, "another request has this id", "send it again")
+
+
+def check_period(seconds: int) -> None:
+    if seconds > MAX_PERIOD:
+        raise ExeatError("an approval lasts 7 days at most", "for longer, change the ask rule")
+    if seconds < 0:
+        raise ExeatError("an approval cannot last less than no time")

@@ -20,6 +20,12 @@ def periods(hour: str) -> dict[str, str]:
     return {"hour": hour, "day": hour[:10], "month": hour[:7], "total": "total"}
 
 
+def paths_to(path: str) -> list[str]:
+    """Its ancestors' paths, root first, and its own."""
+    names = path.split("/")
+    return ["/".join(names[:depth]) for depth in range(1, len(names) + 1)]
+
+
 def resets_at(per: str, now: float) -> datetime | None:
     start = datetime.fromtimestamp(now, UTC).replace(minute=0, second=0, microsecond=0)
     return {
@@ -87,6 +93,13 @@ class Lease(NamedTuple):
     hour: str
     spent: int
     ceiling: int
+
+    def as_forfeit(self) -> dict[str, object]:
+        """The members of its `forfeit` record."""
+        whose = {"issuer": self.issuer, "project": self.project, "agent": self.path}
+        amounts = {"reported": self.spent, "forfeited": self.ceiling - self.spent}
+        lease = {"lease": self.id, "writer": self.writer}
+        return {**lease, **whose, "meter": self.meter, "hour": self.hour, **amounts}
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,31 +1,20 @@
 """The ledger on SQLite: what each account has used, and the blocks that processes hold.
 
-It treats every meter alike. Every method blocks, so none may run on the event loop.
+Every method blocks, so none may run on the event loop.
 See `docs/budgets.md`.
 """
 
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from broker.database import open_database, transaction
-from broker.leases import (
-    UNCAPPED,
-    Cap,
-    Claim,
-    Granted,
-    Lease,
-    Payer,
-    Renewal,
-    Shortfall,
-    TooFast,
-    periods,
-)
+from broker.leases import UNCAPPED, Cap, Granted, Lease, Payer, Renewal, paths_to, periods
+from broker.reckoning import Alert, Reckoner
 from broker.writers import is_alive
-from policies.budgets import WARN_AT, Pace
 
-SHARE = 8  # a block is at most an eighth of what is left, so that others can still have some
+__all__ = ["Alert", "Ledger", "must_last"]
 
 MIGRATIONS = (
     """
@@ -52,41 +41,26 @@ MIGRATIONS = (
         recorder TEXT NOT NULL,
         PRIMARY KEY (id, meter)) WITHOUT ROWID
     """,
+    # For a broker's remote writers. A sidecar from before this step would take them for dead.
+    """
+    CREATE TABLE writers (
+        id TEXT PRIMARY KEY, identity TEXT NOT NULL, state TEXT NOT NULL,
+        registered REAL NOT NULL, seen REAL NOT NULL, ttl REAL NOT NULL,
+        settled INTEGER NOT NULL DEFAULT FALSE) WITHOUT ROWID;
+    CREATE INDEX unsettled_writers ON writers (state) WHERE NOT settled;
+    CREATE TABLE pulse (last REAL NOT NULL, steady_since REAL NOT NULL);
+    INSERT INTO pulse VALUES (0, 0);
+    CREATE TABLE tenures (
+        lease TEXT PRIMARY KEY, writer TEXT NOT NULL,
+        issuer TEXT NOT NULL, project TEXT NOT NULL, path TEXT NOT NULL,
+        serial INTEGER NOT NULL, closed REAL NOT NULL) WITHOUT ROWID
+    """,
 )
 _LEASE = "id, meter, writer, issuer, project, path, hour, spent, ceiling"
 _METER = "(issuer, project, path, meter) = (?,?,?,?)"
 
 
-class Alert(NamedTuple):
-    """An account has come near a cap, for the first time in this window."""
-
-    issuer: str
-    project: str
-    agent: str
-    meter: str
-    per: str
-    window: str
-    used: int
-    limit: int
-
-
-class _Bucket(NamedTuple):
-    cap: Cap
-    pace: Pace
-    level: float  # below zero while streams wait their turn
-
-
-class _Offer(NamedTuple):
-    """What the accounts can do for one claim."""
-
-    lease: Lease  # with the claim's report applied
-    buckets: list[_Bucket]
-    block: int
-    share: int
-    obstacle: Shortfall | TooFast | None
-
-
-class Ledger:
+class Ledger(Reckoner):
     def __init__(
         self,
         home: Path,
@@ -102,21 +76,9 @@ class Ledger:
         self.db.close()
 
     def renew(self, writer: str, renewal: Renewal) -> dict[str, Granted]:
-        """For each meter, charge what was spent since the last renewal, and move the ceiling."""
-        claims = renewal.claims
-        alerts: list[Alert] = []
-        # A report that is lost only makes a forfeit larger; a lost grant could be spent twice.
-        durable = renewal.last or any(claim.take or claim.want for claim in claims.values())
-        with transaction(self.db, durable=durable):
-            now = self._clock()  # under the lock, so that buckets see time in order
-            offers = [self._offer(writer, renewal, meter, now, alerts) for meter in claims]
-            refused = any(offer.obstacle for offer in offers)
-            granted = {
-                offer.lease.meter: self._grant(renewal, offer, 0 if refused else offer.block, now)
-                for offer in offers
-            }
-            if any(claim.need for claim in claims.values()):
-                self._note_budgets(renewal.payer)
+        with transaction(self.db, durable=must_last(renewal)):
+            # The clock is read under the lock, so that buckets see time in order.
+            granted, alerts = self.reckon(writer, renewal, self._clock())
         for alert in alerts:
             self._on_alert(alert)
         return granted
@@ -128,16 +90,19 @@ class Ledger:
             if owner == writer or is_alive(self.home, owner):
                 continue
             with transaction(self.db):
-                for lease in self._leases("writer = ?", owner):
-                    self._charge(lease, lease.ceiling - lease.spent)
+                for lease in self.leases("writer = ?", owner):
+                    self.charge(lease, lease.ceiling - lease.spent)
                     self.db.execute(
                         f"REPLACE INTO forfeits ({_LEASE}, recorder) VALUES (?,?,?,?,?,?,?,?,?,?)",
                         (*lease, writer),
                     )
                 self.db.execute("DELETE FROM leases WHERE writer = ?", (owner,))
                 self.db.execute("UPDATE forfeits SET recorder=? WHERE recorder=?", (writer, owner))
-        mine = self.db.execute(f"SELECT {_LEASE} FROM forfeits WHERE recorder = ?", (writer,))
-        return [Lease(*row) for row in mine]
+        return self.forfeits("recorder = ?", writer)
+
+    def forfeits(self, where: str, *values: Any) -> list[Lease]:
+        rows = self.db.execute(f"SELECT {_LEASE} FROM forfeits WHERE {where}", values)
+        return [Lease(*row) for row in rows]
 
     def recorded(self, forfeits: list[Lease]) -> None:
         """These are in the journal now. Until this is said, a crash hands them to another."""
@@ -150,17 +115,16 @@ class Ledger:
         self.db.execute(
             "INSERT INTO usage (issuer, project, path, meter, period, granted) VALUES (?,?,?,?,?,?)"
             " ON CONFLICT (issuer, project, path, meter, period)"
-            " DO UPDATE SET granted = granted + excluded.granted",
+            f" DO UPDATE SET granted = min(granted + excluded.granted, {UNCAPPED})",
             (*key, window, amount),
         )
 
-    def usage(self, cap: Cap, hour: str) -> tuple[int, int | None]:
-        """What is used in the window that holds `hour`, and the limit with its top-ups."""
-        used, granted = self.db.execute(
-            f"SELECT used, granted FROM usage WHERE {_METER} AND period = ?",
-            (*cap.key, periods(hour)[cap.per]),
-        ).fetchone() or (0, 0)
-        return used, None if cap.limit is None else min(cap.limit + granted, UNCAPPED)
+    def counts(self, cap: Cap, window: str) -> tuple[int, int]:
+        query = f"SELECT used, granted FROM usage WHERE {_METER} AND period = ?"
+        return self.db.execute(query, (*cap.key, window)).fetchone() or (0, 0)
+
+    def reserved(self, cap: Cap, hour: str | None, but: str = "") -> int:
+        return sum(self.held(cap, hour, but).values())
 
     def held(self, cap: Cap, hour: str | None, but: str = "") -> dict[str, int]:
         """By writer, the open blocks that count against `cap`: in the window of `hour`, or all."""
@@ -174,97 +138,45 @@ class Ledger:
             )
         )
 
-    def _leases(self, where: str, *values: Any) -> list[Lease]:
+    def leases(self, where: str, *values: Any) -> list[Lease]:
         rows = self.db.execute(f"SELECT {_LEASE} FROM leases WHERE {where}", values)
         return [Lease(*row) for row in rows]
 
-    def _offer(
-        self, writer: str, renewal: Renewal, meter: str, now: float, alerts: list[Alert]
-    ) -> _Offer:
-        payer, claim = renewal.payer, renewal.claims[meter]
-        caps = [cap for cap in payer.caps if cap.meter == meter]
-        buckets = [self._bucket(cap, cap.pace, now) for cap in caps if cap.pace]
-        fresh = Lease(
-            *(renewal.lease, meter, writer, payer.issuer, payer.project, payer.path, renewal.hour),
-            spent=claim.reported,
-            ceiling=claim.reported,
-        )
-        old = next(iter(self._leases("id = ? AND meter = ?", fresh.id, meter)), fresh)
-        if claim.spent > old.spent:
-            self._charge(old, claim.spent - old.spent)
-            alerts += filter(None, (self._alert(cap, old.hour) for cap in caps))
-        lease = fresh._replace(spent=max(old.spent, claim.spent), ceiling=old.ceiling)
+    def lease(self, lease_id: str, meter: str) -> Lease | None:
+        return next(iter(self.leases("id = ? AND meter = ?", lease_id, meter)), None)
 
-        room, shortfall = self._room(caps, renewal, claim.need)
-        share = min([room, *(bucket.pace.amount for bucket in buckets)]) // SHARE
-        spare, too_fast = _keep_pace(buckets, claim, lease.ceiling - lease.spent)
-        block = min(room, claim.take + min(claim.want, share, spare))
-        return _Offer(lease, buckets, block, share, shortfall or too_fast)
+    def keep(self, lease: Lease) -> None:
+        self.db.execute(f"REPLACE INTO leases ({_LEASE}) VALUES (?,?,?,?,?,?,?,?,?)", lease)
 
-    def _grant(self, renewal: Renewal, offer: _Offer, block: int, now: float) -> Granted:
-        lease, claim = offer.lease, renewal.claims[offer.lease.meter]
-        ceiling = max(claim.ceiling, lease.spent + block)
-        if renewal.last:
-            self.db.execute("DELETE FROM leases WHERE id = ? AND meter = ?", lease[:2])
-        else:
-            new = lease._replace(ceiling=ceiling)
-            self.db.execute(f"REPLACE INTO leases ({_LEASE}) VALUES (?,?,?,?,?,?,?,?,?)", new)
-        wait = 0.0
-        for cap, pace, level in offer.buckets:
-            after = level - (ceiling - lease.ceiling)
-            self.db.execute("REPLACE INTO buckets VALUES (?,?,?,?,?,?)", (*cap.key, after, now))
-            if ceiling > claim.ceiling:
-                wait = max(wait, -after / pace.per_second)
-        return Granted(ceiling, offer.share, wait, offer.obstacle)
+    def drop(self, lease: Lease) -> None:
+        self.db.execute("DELETE FROM leases WHERE id = ? AND meter = ?", lease[:2])
 
-    def _room(self, caps: list[Cap], renewal: Renewal, need: int) -> tuple[int, Shortfall | None]:
-        """What the tightest account has for this lease, and which can't cover the need."""
-        room, short = UNCAPPED, []
-        for cap in caps:
-            used, limit = (0, None) if cap.limit is None else self.usage(cap, renewal.hour)
-            if limit is not None:
-                unused = max(0, limit - used)
-                free = max(0, unused - sum(self.held(cap, renewal.hour, renewal.lease).values()))
-                room = min(room, free)
-                if free < need:
-                    short.append(Shortfall(cap._replace(limit=limit), need, unused))
-        return room, min(short, key=lambda shortfall: shortfall.unused, default=None)
+    def level(self, cap: Cap) -> tuple[float, float] | None:
+        row = self.db.execute(f"SELECT level, time FROM buckets WHERE {_METER}", cap.key).fetchone()
+        return (row[0], row[1]) if row else None
 
-    def _bucket(self, cap: Cap, pace: Pace, now: float) -> _Bucket:
-        query = f"SELECT level, time FROM buckets WHERE {_METER}"
-        level, since = self.db.execute(query, cap.key).fetchone() or (pace.amount, now)
-        # Open blocks take up room in it, or many agents could each save one up for a burst.
-        brim = max(0, pace.amount - sum(self.held(cap, None).values()))
-        return _Bucket(cap, pace, min(brim, level + max(0.0, now - since) * pace.per_second))
+    def set_level(self, cap: Cap, level: float, now: float) -> None:
+        self.db.execute("REPLACE INTO buckets VALUES (?,?,?,?,?,?)", (*cap.key, level, now))
 
-    def _charge(self, lease: Lease, amount: int) -> None:
+    def charge(self, lease: Lease, amount: int) -> None:
         if not amount:
             return
-        names = lease.path.split("/")
         self.db.executemany(
             "INSERT INTO usage (issuer, project, path, meter, period, used) VALUES (?,?,?,?,?,?)"
             " ON CONFLICT (issuer, project, path, meter, period)"
-            " DO UPDATE SET used = used + excluded.used",
+            f" DO UPDATE SET used = min(used + excluded.used, {UNCAPPED})",
             [
-                (lease.issuer, lease.project, "/".join(names[:depth]), lease.meter, period, amount)
-                for depth in range(1, len(names) + 1)
+                (lease.issuer, lease.project, path, lease.meter, period, amount)
+                for path in paths_to(lease.path)
                 for period in periods(lease.hour).values()
             ],
         )
 
-    def _alert(self, cap: Cap, hour: str) -> Alert | None:
-        used, limit = (0, None) if cap.limit is None else self.usage(cap, hour)
-        if limit is None or not is_near(used, limit):
-            return None
-        window = periods(hour)[cap.per]
-        first = self.db.execute(
-            f"UPDATE usage SET warned = 1 WHERE {_METER} AND period = ? AND NOT warned",
-            (*cap.key, window),
-        ).rowcount
-        return Alert(*cap.key, cap.per, window, used, limit) if first else None
+    def warn(self, cap: Cap, window: str) -> bool:
+        query = f"UPDATE usage SET warned = 1 WHERE {_METER} AND period = ? AND NOT warned"
+        return bool(self.db.execute(query, (*cap.key, window)).rowcount)
 
-    def _note_budgets(self, payer: Payer) -> None:
-        """For `exeat budget` to show. The caps that bind are those on the chain."""
+    def note_budgets(self, payer: Payer) -> None:
         self.db.executemany(
             "INSERT INTO accounts (issuer, project, path, budget) VALUES (?,?,?,?)"
             " ON CONFLICT (issuer, project, path)"
@@ -276,18 +188,6 @@ class Ledger:
         )
 
 
-def is_near(used: int, limit: int) -> bool:
-    return 100 * used >= WARN_AT * limit
-
-
-def _keep_pace(buckets: list[_Bucket], claim: Claim, held: int) -> tuple[int, TooFast | None]:
-    """How much a claim may have beyond what it takes, and the bucket that is too low for that."""
-    if not buckets or (claim.queues and claim.take):
-        return UNCAPPED, None
-    spare = int(min(bucket.level for bucket in buckets)) + held - claim.take
-    waits = [
-        TooFast(cap.path, cap.meter, pace, (claim.take - level - held) / pace.per_second)
-        for cap, pace, level in buckets
-        if claim.take and level + held < claim.take
-    ]
-    return max(0, spare) // SHARE, max(waits, key=lambda each: each.retry_after, default=None)
+def must_last(renewal: Renewal) -> bool:
+    """A report that is lost only makes a forfeit larger; a lost grant could be spent twice."""
+    return renewal.last or any(claim.take or claim.want for claim in renewal.claims.values())

@@ -7,7 +7,7 @@ from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from re import fullmatch
-from typing import Literal
+from typing import Literal, Self
 
 from broker.acts import record_act
 from broker.approvals import end_approvals
@@ -42,6 +42,23 @@ class Revocation:
     agent: str  # the path; of a link, only a label, and empty if it was not known
     time: float
     by: str
+
+    @classmethod
+    def of_path(cls, issuer: str, project: str, path: str, now: float, by: str) -> Self:
+        if not all(fullmatch(NAME_PATTERN, name) for name in path.split("/")):
+            raise ExeatError(f"{path[:80]!r} is not an agent's path", "write it like lead/reviewer")
+        return cls(issuer, project, "path", path, path, now, by)
+
+    @classmethod
+    def of_link(cls, issuer: str, project: str, link: str, agent: str, now: float, by: str) -> Self:
+        if not fullmatch("[0-9a-f]{64}", link):
+            raise ExeatError(f"{link[:80]!r} is not a link's id", "`exeat chain show` prints them")
+        return cls(issuer, project, "link", link, agent, now, by)
+
+    def members(self) -> dict[str, str]:
+        """Of its record."""
+        about = {"issuer": self.issuer, "project": self.project, "agent": self.agent, "by": self.by}
+        return about | ({"link": self.subject} if self.kind == "link" else {})
 
 
 @dataclass(frozen=True, slots=True)
@@ -105,18 +122,14 @@ def read_revocations(home: Path) -> Revoked:
 
 def revoke(home: Path, project: str, path: str, *, by: str, issuer: str = LOCAL_ISSUER) -> bool:
     """Cut off `path` and all below it. Returns False if it was revoked already."""
-    if not all(fullmatch(NAME_PATTERN, name) for name in path.split("/")):
-        raise ExeatError(f"{path[:80]!r} is not an agent's path", "write it like lead/reviewer")
-    return _add(home, Revocation(issuer, project, "path", path, path, time.time(), by))
+    return _revoke(home, Revocation.of_path(issuer, project, path, time.time(), by))
 
 
 def revoke_link(
     home: Path, project: str, link: str, *, by: str, issuer: str = "", agent: str = ""
 ) -> bool:
     """Cut off every chain that has this link, for good. All but the id is only a label."""
-    if not fullmatch("[0-9a-f]{64}", link):
-        raise ExeatError(f"{link[:80]!r} is not a link's id", "`exeat chain show` prints them")
-    return _add(home, Revocation(issuer, project, "link", link, agent, time.time(), by))
+    return _revoke(home, Revocation.of_link(issuer, project, link, agent, time.time(), by))
 
 
 def unrevoke(home: Path, project: str, path: str, *, by: str, issuer: str = LOCAL_ISSUER) -> bool:
@@ -134,21 +147,22 @@ def unrevoke(home: Path, project: str, path: str, *, by: str, issuer: str = LOCA
     return True
 
 
-def _add(home: Path, new: Revocation) -> bool:
-    with (
-        explained(f"revoke {new.subject} in {home}"),
-        closing(open_revocations(home)) as db,
-        transaction(db),
-    ):
+def add_revocation(home: Path, new: Revocation) -> bool:
+    """Only stores it. Returns False if it was there already."""
+    with closing(open_revocations(home)) as db, transaction(db):
         added = db.execute(
             "INSERT OR IGNORE INTO revocations"
             " (issuer, project, kind, subject, agent, time, revoked_by) VALUES (?,?,?,?,?,?,?)",
             (new.issuer, new.project, new.kind, new.subject, new.agent, new.time, new.by),
-        ).rowcount
+        )
+        return bool(added.rowcount)
+
+
+def _revoke(home: Path, new: Revocation) -> bool:
+    with explained(f"revoke {new.subject} in {home}"):
+        added = add_revocation(home, new)
     if added:  # recorded afterwards, since a broken journal must not keep an agent running
-        about = {"issuer": new.issuer, "project": new.project, "agent": new.agent, "by": new.by}
-        link = {"link": new.subject} if new.kind == "link" else {}
         with explained(f"record that {new.subject} is now revoked"):
-            record_act(home, "revoke", about | link)
-        end_approvals(home, new.issuer, new.project, **link or {"path": new.subject})
-    return bool(added)
+            record_act(home, "revoke", new.members())
+        end_approvals(home, new.issuer, new.project, **{new.kind: new.subject})
+    return added

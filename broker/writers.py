@@ -1,7 +1,8 @@
 """Which of the processes that write to the state folder are alive.
 
 Each holds a lock that the kernel drops however it dies. A process id would not do: ids are
-reused, and differ between containers that share the folder.
+reused, and differ between containers that share the folder. A broker's remote writer can hold
+no lock, so the broker keeps a mark for it until it leaves or lapses.
 """
 
 import fcntl
@@ -9,7 +10,7 @@ import os
 import secrets
 from pathlib import Path
 
-from broker.home import private_folder
+from broker.home import private_folder, sync
 
 
 class Writer:
@@ -34,7 +35,17 @@ def is_alive(home: Path, writer: str) -> bool:
         return True
     except FileNotFoundError:
         pass
-    return False
+    return _mark(home, writer).exists()
+
+
+def mark_remote(home: Path, writer: str) -> None:
+    folder = private_folder(home / "writers")
+    _mark(home, writer).touch(0o600)
+    sync(folder)
+
+
+def unmark_remote(home: Path, writer: str) -> None:
+    _mark(home, writer).unlink(missing_ok=True)
 
 
 def forget(home: Path, writer: str) -> None:
@@ -44,3 +55,7 @@ def forget(home: Path, writer: str) -> None:
 
 def _path(home: Path, writer: str) -> Path:
     return home / "writers" / Path(writer).name
+
+
+def _mark(home: Path, writer: str) -> Path:
+    return _path(home, f"{writer}.remote")

@@ -12,7 +12,7 @@ from broker.approvals import Answer, Case
 from broker.config import AgentConfig
 from broker.interface import Balance
 from broker.leases import Granted, Lease, Payer, Renewal
-from broker.ledger import Alert
+from broker.reckoning import Alert
 from broker.revocations import Revocation
 from broker.scope import Scope
 from policies.errors import Refusal
@@ -21,7 +21,6 @@ EVERYTHING = Scope()
 REVOCATIONS = "revocations"  # a topic: the list has changed; the message is {}
 APPROVALS = "approvals"  # a topic: these writers' cases have changed, as {"writers": [...]}
 
-type RecordAct = Callable[[str, Mapping[str, object]], object]
 type Message = dict[str, Any]
 
 
@@ -32,13 +31,14 @@ class Renewed(NamedTuple):
 
 
 class Total(NamedTuple):
-    """One meter of one account over all time, with all below it."""
+    """One meter of one account in one window, with all below it."""
 
     issuer: str
     project: str
     path: str
     meter: str
     used: int  # with forfeits, recorded or not
+    window: str = "total"
 
 
 class Books(NamedTuple):
@@ -47,6 +47,14 @@ class Books(NamedTuple):
     totals: list[Total]
     leases: list[Lease]  # those that are open; `ceiling - spent` is the block
     forfeits: list[Lease]  # charged, and not known to be in the log yet
+
+    def within(self, scope: Scope) -> "Books":
+        """What `scope` covers, in order."""
+        return Books(
+            sorted(t for t in self.totals if scope.covers(t.issuer, t.project, t.path)),
+            sorted(x for x in self.leases if scope.covers(x.issuer, x.project, x.path)),
+            sorted(x for x in self.forfeits if scope.covers(x.issuer, x.project, x.path)),
+        )
 
 
 class Ledger(Protocol):
@@ -75,7 +83,8 @@ class Ledger(Protocol):
     def recorded(self, forfeits: Sequence[Lease]) -> None:
         """These are in the log now. Until this is said, a crash hands them to another replica."""
 
-    def books(self, scope: Scope = EVERYTHING) -> Books: ...
+    def books(self, scope: Scope = EVERYTHING, *, windows: bool = False) -> Books:
+        """Totals over all time; with `windows`, also for each month, day and hour that is kept."""
 
 
 class Presence(NamedTuple):

@@ -1,0 +1,1 @@
+"""The stores of one machine: the SQLite files that local sidecars use too."""
