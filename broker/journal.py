@@ -6,12 +6,13 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Executor
 from itertools import islice
+from typing import Protocol
 
 import orjson
 
 from broker.database import STORE_ERRORS, store_refusal
 from broker.records import encode
-from broker.segments import Segment, Segments
+from broker.segments import Segment
 from policies.errors import Code, Refusal
 
 SEGMENT_SIZE = 64 * 1024 * 1024
@@ -25,10 +26,22 @@ log = logging.getLogger(__name__)
 LAZY_SECONDS = 0.005  # for which a record that nobody waits for may wait for one that somebody does
 
 
+class Keeper(Protocol):
+    """Where a writer's segments are kept. Every method blocks, and may raise `OSError`."""
+
+    def start(self) -> Segment: ...
+
+    def checkpoint(self, segment: Segment) -> None: ...
+
+    def finish(self, segment: Segment) -> None: ...
+
+    def is_in_place(self, segment: Segment) -> bool: ...
+
+
 class Journal:
     def __init__(
         self,
-        segments: Segments,
+        segments: Keeper,
         first: Segment,
         thread: Executor,
         clock: Callable[[], float],
@@ -39,6 +52,7 @@ class Journal:
         self._thread = thread
         self._clock = clock
         self._segment_size = segment_size
+        self._started = clock()
         self._loop = asyncio.get_running_loop()
         self._buffer: list[bytes] = []
         self._waiters: list[asyncio.Future[None]] = []
@@ -165,14 +179,17 @@ class Journal:
             self._flush()
             if not self._backlog:  # whose decisions name contexts in the old segment
                 self._full, self.segment, self._next = self.segment, self._next, None
+                self._started = self._clock()
         if self._full:
             await self._off_loop(self._segments.finish, self._full)
             self._full = None
 
     async def _is_due(self) -> bool:
-        return self.segment.position.size >= self._segment_size or not await self._off_loop(
-            self._segments.is_in_place, self.segment
-        )
+        records, size, _ = self.segment.position
+        old = records > 1 and self._clock() - self._started >= SEGMENT_SECONDS
+        if old or size >= self._segment_size:
+            return True
+        return not await self._off_loop(self._segments.is_in_place, self.segment)
 
     def _off_loop[T](self, work: Callable[[Segment], T], segment: Segment) -> asyncio.Future[T]:
         return self._loop.run_in_executor(self._thread, work, segment)

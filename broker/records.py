@@ -39,15 +39,21 @@ def seal(bodies: list[bytes], after: Position) -> tuple[bytes, Position]:
 
 def follow(file: BinaryIO, start: Position) -> Iterator[Position]:
     """The end of each record after `start`, up to the first line whose hash is not right."""
-    records, size, digest = start
-    file.seek(size)
+    file.seek(start.size)
     for line in lines(file):
-        members = line[:-_SEAL_SIZE]
-        digest = sha256(digest + members + b"}").hexdigest().encode()
-        if line != _SEAL % (members, digest):
+        if (end := extend(start, line)) is None:
             return
-        records, size = records + 1, size + len(line)
-        yield Position(records, size, digest)
+        yield (start := end)
+
+
+def extend(before: Position, line: bytes) -> Position | None:
+    """Where `line` ends, or None unless its hash is that of a record that follows `before`."""
+    records, size, digest = before
+    members = line[:-_SEAL_SIZE]
+    digest = sha256(digest + members + b"}").hexdigest().encode()
+    if line != _SEAL % (members, digest):
+        return None
+    return Position(records + 1, size + len(line), digest)
 
 
 def lines(file: BinaryIO) -> Iterator[bytes]:

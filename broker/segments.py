@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from broker.heads import Head, Heads, State, sign_head, verify_head
+from broker.heads import Head, Heads, State, sign_head
 from broker.home import private_folder, sync
 from broker.keys import local_key
 from broker.records import VERSION, Position, encode, follow, seal
@@ -100,7 +100,9 @@ class Segments:
         for number, writer in self._heads.open_segments():
             if writer == self.writer or is_alive(self._home, writer):
                 continue
-            head = verify_head(self._heads.token(number), number, self._key.public_key())
+            from broker.proof.keyring import JournalKeys  # rarely needed, so not at start-up
+
+            head = JournalKeys(self._home).head(self._heads.token(number), number)
             if head and head.state == "open":  # a bad head is evidence, and is left as it is
                 head = head._replace(state="recovered", position=self._end(head))
                 self._heads.advance(head, self._sign(head))

@@ -1,146 +1,85 @@
 """`exeat audit verify`: holds each segment against its own hashes and its signed head."""
 
+from collections.abc import Iterable, Iterator
 from contextlib import closing
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
 
-from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
-
-from broker.audit import segment_files
 from broker.database import explained
-from broker.heads import Head, Heads, verify_head
-from broker.keys import local_key
-from broker.records import MAX_LINE, Position, follow
-from broker.writers import is_alive
+from broker.heads import Head
+from broker.proof.archive import Archive, open_archive
+from broker.proof.inspection import Inspection, Scan, fault, scan
+from broker.proof.report import NOTES, Finding, Progress, Report, unwatched
+from broker.proof.shelf import BROKER, Entry
 
-
-class Finding(NamedTuple):
-    kind: str  # see docs/audit.md
-    segment: str
-    record: int | None  # its line number
-    message: str
-
-    def __str__(self) -> str:
-        where = f"{self.segment}, record {self.record}" if self.record else self.segment
-        return f"{where}: {self.message}"
-
-
-@dataclass(slots=True)
-class Report:
-    segments: int = 0
-    records: int = 0
-    problems: list[Finding] = field(default_factory=list)  # signs of tampering or loss
-    notes: list[Finding] = field(default_factory=list)  # what a crash leaves
-
-    @property
-    def ok(self) -> bool:
-        return not self.problems
+__all__ = ["Finding", "Report", "examine", "verify", "verify_archive"]
 
 
 def verify(home: Path) -> Report:
-    """Safe while writers run: a file is registered before it exists, and written before signed."""
-    report = Report()
-    with explained(f"verify the audit log in {home}"):
-        unregistered = {path.name for path in segment_files(home)}
-        if (home / "heads.db").exists():
-            with closing(Heads(home)) as heads:
-                _check_register(home, heads, unregistered, report)
-    for name in sorted(unregistered):
-        report.problems.append(Finding("unregistered", name, None, "no signed head vouches for it"))
-    return report
+    with explained(f"verify the audit log in {home}"), closing(open_archive(home)) as archive:
+        return verify_archive(archive)
 
 
-def _check_register(home: Path, heads: Heads, unregistered: set[str], report: Report) -> None:
-    registered, last = heads.count(), 0
-    if registered and not (home / "keys" / "journal.pem").exists():
+def verify_archive(
+    archive: Archive, pins: Iterable[Head] = (), progress: Progress = unwatched
+) -> Report:
+    """Safe while writers run: a segment is registered before it exists, and written before signed.
+
+    `pins` are a checkpoint's heads, in order.
+    """
+    registered = archive.shelf.count()
+    if registered and not archive.keys.public():
         why = "the key is gone, so no head can be checked"
-        report.problems.append(Finding("bad_head", "keys/journal.pem", None, why))
-        return
-    key = None
-    for number in heads.numbers():
-        _check_none_between(last, number, report)
-        last, key = number, key or local_key(home, "journal").public_key()
-        if name := _check_segment(home, heads, number, key, report):
-            unregistered.discard(name)
-    _check_none_between(last, registered + 1, report)
+        return Report(problems=[Finding("bad_head", "keys/journal.pem", None, why)])
+    inspection, done, total = Inspection(pins), 0, archive.size()
+    for entry in archive.segments():
+        _check(archive, entry, inspection)
+        done += 0 if entry.state == "pruned" else entry.size
+        progress(done, total)
+    if inspection.unrecorded():  # perhaps pruned just now, in a segment that had been read
+        for entry in archive.shelf.entries(writer=BROKER):
+            if (head := archive.keys.head(entry.token, entry.number)) and head.state != "pruned":
+                found, _ = examine(archive, entry, head)
+                inspection.recorded.update(found.pruned if found.at_head == head.position else ())
+    for name in archive.shelf.strays():
+        inspection.add("unregistered", name, "no signed head vouches for it")
+    return inspection.finish(registered)
 
 
-def _check_none_between(before: int, after: int, report: Report) -> None:
-    if after > before + 1:
-        name = f"segment {before + 1}" + (f" to {after - 1}" if after > before + 2 else "")
-        report.problems.append(Finding("missing", name, None, "removed from the register"))
-
-
-def _check_segment(
-    home: Path, heads: Heads, number: int, key: Ed25519PublicKey, report: Report
-) -> str | None:
-    head = verify_head(heads.token(number), number, key)
-    running = head is not None and head.state == "open" and is_alive(home, head.writer)
-    if head and head.state == "open" and not running:  # it may have just closed and left
-        head = verify_head(heads.token(number), number, key)
-    if head is None:
-        why = "its head was not signed by this machine's journal key"
-        report.problems.append(Finding("bad_head", f"segment {number}", None, why))
-        return None
-
-    path = home / "journal" / head.segment
-    records, finding = _examine(path, head, running)
-    if finding and running:  # a writer takes back a failed write, perhaps under our eyes
-        records, finding = _examine(path, head, running)
-    report.segments += 1
-    report.records += records
-    if finding:
-        (report.notes if finding.kind in ("torn", "crashed") else report.problems).append(finding)
-    return head.segment
-
-
-def _examine(path: Path, head: Head, running: bool) -> tuple[int, Finding | None]:
-    """How many records are sound, and the first thing wrong."""
-    signed = head.position
+def examine(
+    archive: Archive, entry: Entry, head: Head, pin: Head | None = None
+) -> tuple[Scan, Finding | None]:
+    running = archive.is_running(entry)
     try:
-        with path.open("rb") as file:
-            end, at_head, rest = _scan(file, signed, running)
+        with closing(archive.shelf.read(entry)) as lines:
+            # Past an open head that the broker signs, there is only what it has not yet accepted.
+            unfinished = head.state == "open" and not entry.is_local
+            found = scan(_first(lines, head.position.size) if unfinished else lines, head, pin)
     except FileNotFoundError:
-        if signed.records:
-            return 0, Finding("missing", path.name, None, f"gone, with {signed.records} records")
-        end, at_head, rest = Position(), signed, b""  # registered, and not yet created
-
-    def found(kind: str, record: int | None, message: str) -> tuple[int, Finding]:
-        return end.records, Finding(kind, path.name, record, message)
-
-    torn = not rest.endswith(b"\n") or b"\0" in rest  # a power cut can leave zeros
-    if at_head and at_head != signed:
-        why = f"one of its first {signed.records} records was changed, and the hashes made anew"
-        return found("rewritten", None, why)
-    if rest and not torn:
-        why = "it was edited, or records were removed or reordered here"
-        return found("edited", end.records + 1, why)
-    if at_head is None:
-        why = f"the segment breaks off here, but {signed.records} records were signed"
-        return found("cut", end.records + 1, why)
-    if head.state != "open" and (end != signed or (rest and head.state == "closed")):
-        return found("appended", signed.records + 1, "it was added after the segment was sealed")
-    if running or head.state == "closed":
-        return end.records, None
-    if rest:
-        return found("torn", end.records + 1, "its writer died while writing it")
-    return found("crashed", None, "its writer died without closing it")
+        found = scan((), head, pin)
+        if records := head.position.records:  # or else it is registered, and not yet created
+            return found, Finding("missing", head.segment, None, f"gone, with {records} records")
+    return found, fault(head, found, running, entry.signed_at)
 
 
-def _scan(
-    file: BinaryIO, signed: Position, running: bool
-) -> tuple[Position, Position | None, bytes]:
-    """Where the sound records end, the position at the signed head, and the line after the end."""
-    end = Position()
-    at_head = None if signed.records else end
-    while True:
-        for position in follow(file, end):
-            end = position
-            if end.records == signed.records:
-                at_head = end
-        file.seek(end.size)
-        rest = file.readline(MAX_LINE)
-        # A running writer may have added a sound record between those two reads.
-        if not (running and rest.endswith(b"\n") and any(follow(file, end))):
-            return end, at_head, rest
+def _check(archive: Archive, entry: Entry, inspection: Inspection) -> None:
+    pin = inspection.reach(entry.number)
+    for last_try in (False, True):
+        head = archive.keys.head(entry.token, entry.number)
+        if head is None or head.writer != entry.writer:
+            return inspection.bad_head()
+        if head.state == "pruned":
+            return inspection.pruned(head, pin)
+        found, finding = examine(archive, entry, head, pin)
+        if finding and not last_try:
+            # It may have been closed or pruned meanwhile, or a failed write taken back.
+            listed, entry = entry, archive.segment(entry.number) or entry
+            if entry != listed or (head.state == "open" and finding.kind not in NOTES):
+                continue
+        return inspection.examined(head, pin, found, finding)
+    return None
+
+
+def _first(lines: Iterator[bytes], size: int) -> Iterator[bytes]:
+    while size > 0 and (line := next(lines, b"")):
+        size -= len(line)
+        yield line

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from broker.heads import Head, sign_head
 from broker.journal import SEGMENT_SECONDS, SEGMENT_SIZE
 from broker.proof.files import FileShelf
-from broker.proof.keyring import Keyring
+from broker.proof.keyring import JournalKeys
 from broker.proof.shelf import BROKER, Changes, Edit, Entry, Shelf
 from broker.records import MAX_LINE, VERSION, Position, encode, seal
 from policies.errors import ExeatError
@@ -26,7 +26,9 @@ log = logging.getLogger(__name__)
 class Archive:
     """Every method blocks, and may be called from any thread of any replica."""
 
-    def __init__(self, shelf: Shelf, keys: Keyring, clock: Callable[[], float] = time.time) -> None:
+    def __init__(
+        self, shelf: Shelf, keys: JournalKeys, clock: Callable[[], float] = time.time
+    ) -> None:
         self.shelf = shelf
         self.keys = keys
         self.clock = clock
@@ -34,12 +36,22 @@ class Archive:
     def close(self) -> None:
         self.shelf.close()
 
+    def require_log(self) -> None:
+        if not self.shelf.count():
+            raise ExeatError("there is no audit log yet", "check EXEAT_HOME, or give --broker")
+        if not self.keys.public():  # signing would make a new one
+            raise ExeatError("the log's key is gone", "restore keys/journal.pem from a backup")
+
     def segments(self, after: int = 0) -> Iterator[Entry]:
         """By number, pruned ones too."""
         return self.shelf.entries(after)
 
     def segment(self, number: int) -> Entry | None:
         return self.shelf.entry(number)
+
+    def size(self) -> int:
+        """Of all signed records that are still kept, before compression."""
+        return sum(entry.size for entry in self.segments() if entry.state != "pruned")
 
     def changes(self, cursor: int = 0) -> Changes:
         """Segments that may have grown, been sealed or been pruned since `cursor`. 0 gives all."""
@@ -119,7 +131,7 @@ def open_archive(
 ) -> Archive:
     """In PostgreSQL if there is one, else in `home`. The keys are in `home` either way."""
     if postgres is None:
-        return Archive(FileShelf(home), Keyring(home), clock)
+        return Archive(FileShelf(home), JournalKeys(home), clock)
     from broker.proof.tables import TableShelf  # psycopg is an extra
 
-    return Archive(TableShelf(postgres), Keyring(home), clock)
+    return Archive(TableShelf(postgres), JournalKeys(home), clock)

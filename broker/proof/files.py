@@ -88,15 +88,14 @@ class FileShelf:
 
     def strays(self) -> list[str]:
         """Safe while writers run, as a segment is registered before its file exists."""
-        found = []
-        with suppress(FileNotFoundError), os.scandir(self._folder) as files:
-            for file in files:
-                name = file.name.removesuffix(".zst")
-                number = name.partition("-")[0][:18]
-                entry = self.entry(int(number)) if number.isdecimal() else None
-                if name.endswith(".jsonl") and not (entry and entry.name == name):
-                    found.append(file.name)
-        return sorted(found)
+        return sorted(
+            name
+            for number, name in self._files()
+            if not ((entry := self.entry(number)) and entry.name == name.removesuffix(".zst"))
+        )
+
+    def holdings(self) -> Iterator[tuple[int, bool]]:
+        return ((number, name.endswith(".jsonl")) for number, name in self._files())
 
     @contextmanager
     def editing(self, writer: str) -> Iterator["FileShelf"]:
@@ -152,6 +151,13 @@ class FileShelf:
         query = "SELECT 1 FROM entitlements_v1 WHERE (sidecar, issuer, project, path) = (?,?,?,?)"
         with self._lock:
             return bool(self._writable().execute(query, (sidecar, *account)).fetchone())
+
+    def _files(self) -> Iterator[tuple[int, str]]:
+        with suppress(FileNotFoundError), os.scandir(self._folder) as files:
+            for file in files:
+                if file.name.endswith((".jsonl", ".jsonl.zst")):
+                    number = file.name.partition("-")[0][:18]
+                    yield int(number) if number.isdecimal() else 0, file.name
 
     def _put(self, entry: Entry, data: bytes) -> None:
         """Over whatever a transaction that failed left after the signed end."""

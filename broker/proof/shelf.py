@@ -81,6 +81,8 @@ class Shelf(Protocol):
 
     def entry(self, number: int) -> Entry | None: ...
 
+    def latest(self, writer: str) -> Entry | None: ...
+
     def changes(self, cursor: int) -> Changes: ...
 
     def read(self, entry: Entry, offset: int = 0) -> Generator[bytes]:
@@ -88,6 +90,9 @@ class Shelf(Protocol):
 
     def is_alive(self, writer: str) -> bool:
         """Of a writer on this machine."""
+
+    def holdings(self) -> Iterator[tuple[int, bool]]:
+        """The number of each segment that takes room, and whether it is yet to be compressed."""
 
     def strays(self) -> list[str]:
         """The names of what is stored with no entry in the register."""

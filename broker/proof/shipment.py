@@ -14,7 +14,7 @@ type End = Literal["rolled", "closed", "recovered"]
 
 
 class Shipment(Model):
-    """Whole lines of one of a writer's segments. The first, even if empty, registers the journal."""
+    """Whole lines of one of a writer's segments. The first registers the journal."""
 
     v: Literal[1] = 1
     writer: Annotated[str, Field(pattern=WRITER_PATTERN)]

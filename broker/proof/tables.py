@@ -3,6 +3,7 @@
 import io
 from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
+from itertools import batched
 from typing import Any, LiteralString
 
 import zstandard
@@ -54,6 +55,10 @@ class TableShelf:
         rows = self._rows(f"{_ENTRIES} WHERE number = %s", number)
         return Entry.of(*rows[0]) if rows else None
 
+    def latest(self, writer: str) -> Entry | None:
+        with self._postgres.connection(Code.JOURNAL_FAILED) as db:
+            return _Edit(db).latest(writer)
+
     def changes(self, cursor: int) -> Changes:
         """The cursor is the oldest running transaction, as they don't commit in their order."""
         following = int(self._rows("SELECT pg_snapshot_xmin(pg_current_snapshot())::text")[0][0])
@@ -67,15 +72,28 @@ class TableShelf:
     def is_alive(self, writer: str) -> bool:
         return False
 
-    def strays(self) -> list[str]:
-        query = (  # steps through the index, and so reads one row for each segment
-            "WITH RECURSIVE stored (number) AS (SELECT min(number) FROM journal_chunks UNION ALL"
-            " SELECT (SELECT min(c.number) FROM journal_chunks c WHERE c.number > s.number)"
-            " FROM stored s WHERE s.number IS NOT NULL)"
-            " SELECT number FROM stored s WHERE number IS NOT NULL"
-            " AND NOT EXISTS (SELECT FROM journal_heads h WHERE h.number = s.number)"
+    def holdings(self) -> Iterator[tuple[int, bool]]:
+        """It steps through the index, and so reads one row for each segment: its last."""
+        last = "SELECT number, NOT zstd FROM journal_chunks c"
+        order = "ORDER BY c.number DESC, c.stop DESC LIMIT 1"
+        query = (
+            f"WITH RECURSIVE held (number, plain) AS (({last} WHERE c.number < %s {order})"
+            " UNION ALL"
+            f" SELECT n.* FROM held h, LATERAL ({last} WHERE c.number < h.number {order}) n)"
+            " SELECT * FROM held LIMIT %s"
         )
-        return [f"segment {number}" for (number,) in self._rows(query)]
+        before = 2**62
+        while page := self._rows(query, before, PAGE):
+            yield from page
+            before = page[-1][0]
+
+    def strays(self) -> list[str]:
+        query = (
+            "SELECT unnest(%s::bigint[])"
+            " EXCEPT SELECT number FROM journal_heads WHERE number = ANY(%s::bigint[])"
+        )
+        pages = (list(page) for page in batched((number for number, _ in self.holdings()), PAGE))
+        return [f"segment {n}" for page in pages for (n,) in self._rows(query, page, page)]
 
     @contextmanager
     def editing(self, writer: str) -> Iterator["_Edit"]:

@@ -1,0 +1,1 @@
+"""The broker of a fleet, as a sidecar sees it."""

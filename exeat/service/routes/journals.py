@@ -1,0 +1,23 @@
+"""Where sidecars ship their journals."""
+
+from broker.proof.intake import receive
+from broker.proof.shipment import Receipt, Rejected, Shipment
+from broker.records import MAX_LINE
+from exeat.service.errors import Conflict
+from exeat.service.principal import Principal
+from exeat.service.routing import SIDECARS, route
+from exeat.service.service import Service
+
+
+@route("POST", "/v1/sidecar/journal", to=SIDECARS, max_body=3 * MAX_LINE)  # as escaped in JSON
+def ship(service: Service, who: Principal, body: Shipment) -> Receipt:
+    """Add records to a writer's journal, and learn where the broker's copy ends."""
+    # Only at its start: after that the signed head says whose it is, when the writer is forgotten.
+    if service.archive.shelf.latest(body.writer) is None:
+        writer = service.stores.writers.get(body.writer)
+        if writer is None or writer.identity != who.id:
+            raise Conflict("this identity did not register that writer")
+    try:
+        return receive(service.archive, who.id, body)
+    except Rejected as error:
+        raise Conflict(error.reason, error.hint) from None
