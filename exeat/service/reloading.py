@@ -4,8 +4,8 @@ import asyncio
 from operator import attrgetter
 
 from exeat.config import Config
+from exeat.service.revisions import Rulebook
 from exeat.service.service import Service
-from exeat.trust import require_trusted
 from policies.errors import ExeatError
 
 _READ_AT_START = ("project", "stores", "service.listen", "service.url", "service.keys")
@@ -25,14 +25,8 @@ class Reloader:
                 raise ExeatError(f"{key} has changed", "start it again")
         if bool(config.service.tls) != bool(service.config.service.tls):
             raise ExeatError("service.tls has come or gone", "start it again")
-        await asyncio.to_thread(self._admit, config)
+        if service.face == "broker":
+            await asyncio.to_thread(service.part(Rulebook).adopt, config)
         service.config = config
         for callback in service.on_reload:
             callback()
-
-    def _admit(self, config: Config) -> None:
-        service = self._service
-        if service.face == "broker":
-            require_trusted(config, service.home, config.named)
-            if config.digest != service.config.digest:
-                service.archive.record("config", {"sha256": config.digest})

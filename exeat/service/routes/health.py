@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import socket
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
@@ -19,6 +20,7 @@ class _Health:
 
     stores: bool = True
     keys: bool = True
+    recorded: str = ""  # the digest of the last configuration that the log knows of
 
 
 def _health(_: Service) -> _Health:
@@ -75,9 +77,18 @@ def sweep(service: Service) -> None:
     service.metrics.add("lapsed_writers_total", "Sidecars given up for silence.", len(lapsed))
 
 
+@chore(every=1, only="broker")
+def record_config(service: Service) -> None:
+    health, digest = service.part(_health), service.config.digest
+    if digest != health.recorded:
+        service.archive.record("config", {"sha256": digest, "replica": socket.gethostname()})
+        health.recorded = digest
+
+
 @lifespan(only="broker")
-async def same_keys(service: Service) -> AsyncIterator[None]:
+async def take_its_place(service: Service) -> AsyncIterator[None]:
     await asyncio.to_thread(compare_keys.work, service)
+    await asyncio.to_thread(record_config.work, service)
     yield
 
 
