@@ -76,8 +76,9 @@ class SqlWriters:
         query = "SELECT id FROM writers WHERE NOT settled AND state IN ('lapsed', 'left')"
         return [writer for (writer,) in self._sql.run(query)]
 
-    def settled(self, writer: str) -> None:
-        self._sql.run("UPDATE writers SET settled = TRUE WHERE id = ?", writer)
+    def settled(self, writers: list[str]) -> None:
+        for writer in writers:
+            self._sql.run("UPDATE writers SET settled = TRUE WHERE id = ?", writer)
 
     def _end(self, state: str, where: str, *values: object) -> list[str]:
         chosen = f"SELECT id FROM writers WHERE {_ALIVE} AND {where} ORDER BY id"

@@ -5,15 +5,19 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+import orjson
+
 from broker.leases import UNCAPPED, Claim, Granted, Lease, Renewal, hour_of
 from broker.reckoning import Reckoner
 from broker.stores.errors import BadClaim
 from broker.stores.interface import Renewed
+from broker.stores.sql import is_storable
 from policies.budgets import COMPUTE_METERS, METERS
 from policies.errors import ExeatError
 
 MAX_BATCH = 1000
 MAX_BLOCK = 2**40
+MAX_NAMES = 2000  # PostgreSQL indexes no key much longer
 MAX_SKEW = 300  # seconds by which a writer's clock may be off, around the turn of an hour
 KEEP_CLOSED = 86400  # seconds for which a last renewal is known if it comes again
 
@@ -38,6 +42,9 @@ def check_form(renewal: Renewal, now: float) -> None:
     """All that can be told without the ledger. Raises `BadClaim`."""
     if not re.fullmatch(r"[A-Za-z0-9_-]{1,64}", renewal.lease):
         raise BadClaim("the lease's id is malformed")
+    names = "".join(renewal.payer[:3])
+    if not is_storable(names) or len(orjson.dumps(names)) > MAX_NAMES:
+        raise BadClaim(f"its issuer, project and path are not text of up to {MAX_NAMES} bytes")
     if renewal.hour not in (hour_of(now - MAX_SKEW), hour_of(now + MAX_SKEW)):
         # Another window's budget would be a fresh one.
         raise BadClaim(f"it is {hour_of(now)} by the broker's clock, and not by the sidecar's")

@@ -49,6 +49,13 @@ class StoreServers:
         self.postgres.sql(f"create database {self.database} owner exeat")
         return self.section
 
+    def empty(self):
+        """As `fresh`, and quicker, for when nothing is connected to the database any more."""
+        self.redis.start()
+        self.postgres.start()
+        self.redis.flush()
+        self.sql("drop schema public cascade", "create schema public authorization exeat")
+
     @property
     def section(self):
         return {

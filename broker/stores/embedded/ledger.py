@@ -76,10 +76,10 @@ class EmbeddedLedger:
 
     def forfeit(self) -> list[Lease]:
         with self._file.held():
-            for writer in self.writers.unsettled():
+            for writer in (ended := self.writers.unsettled()):
                 unmark_remote(self._home, writer)
                 self._file.run("DELETE FROM tenures WHERE writer = ?", writer)
-                self.writers.settled(writer)
+            self.writers.settled(ended)
             return self._ledger.forfeit(self._recorder.id)
 
     def recorded(self, forfeits: Sequence[Lease]) -> None:
