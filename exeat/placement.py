@@ -54,12 +54,8 @@ def place(
     if name is None:
         ttl = max(DEFAULT_TTL, math.ceil(chain.expires_at - now))
         chosen = Profile.model_construct(version=1, ttl=ttl)
-    elif name in config.profiles:
-        chosen = config.profiles[name]
     else:
-        raise ExeatError(
-            f"there is no profile {name!r}", suggest(name, config.profiles, "profiles")
-        )
+        chosen = find_profile(config, name)
     for key, asked in (("runtime", runtime), ("image", image)):
         if asked and (fixed := getattr(chosen, key)) not in (None, asked):
             reason = f"the profile {name} has the {key} {fixed}"
@@ -71,14 +67,46 @@ def place(
     if named := runtime or chosen.runtime:
         found = find_runtime(named)
     else:
-        floor, wanted = _floor(config, chain), chosen.isolation_level or "process"
-        needed = max(floor, wanted, key=_LEVELS.index)
+        floor, wanted = floor_of(config, chain), chosen.isolation_level or "process"
+        needed = strongest(floor, wanted)
         why = f"{chain.path} is {chain.trust}, so it" if needed == floor else "this sandbox"
         found = _lightest(needed, image, why)
     placement = Placement(found, name, chosen, image)
     require_floor(config, chain, placement.isolation, f"the runtime {found.name}")
     _check_fit(placement)
     return placement
+
+
+def place_lasting(config: Config, name: str | None, least: str) -> Placement:
+    """For a sandbox that has no one agent. `least` is the weakest isolation that will do."""
+    chosen = find_profile(config, name)
+    image = chosen.image and _image(chosen.image, config.path.parent if config.path else Path.cwd())
+    needed = strongest(least, config.isolation.verified, chosen.isolation_level or "process")
+    found = (
+        find_runtime(chosen.runtime) if chosen.runtime else _lightest(needed, image, "this sandbox")
+    )
+    placement = Placement(found, name, chosen, image)
+    if Feature.LASTING not in found.supports:
+        reason = f"the runtime {found.name} can't keep a lasting sandbox"
+        raise ExeatError(reason, "choose a profile with another")
+    if _is_below(placement.isolation, needed):
+        raise ExeatError(
+            f"this sandbox needs the isolation level {needed}, and the profile {name} has the "
+            f"runtime {found.name}, with {placement.isolation}",
+            "use a profile with a stronger runtime",
+        )
+    _check_fit(placement)
+    return placement
+
+
+def find_profile(config: Config, name: str | None) -> Profile:
+    """With no name, the defaults."""
+    if name is None:
+        return Profile.model_construct(version=1)
+    if name not in config.profiles:
+        hint = suggest(name, config.profiles, "profiles")
+        raise ExeatError(f"there is no profile {name!r}", hint)
+    return config.profiles[name]
 
 
 def place_sibling(config: Config, agent: str | None, beside: Placement) -> Placement:
@@ -106,7 +134,7 @@ def default_profile(config: Config, chain: Chain) -> str | None:
 
 
 def require_floor(config: Config, chain: Chain, isolation: str, what: str) -> None:
-    if _is_below(isolation, floor := _floor(config, chain)):
+    if _is_below(isolation, floor := floor_of(config, chain)):
         confirm = "confirm its identity, " if chain.trust == "unverified" else ""
         raise Refusal(
             Code.DELEGATION_REFUSED,
@@ -117,9 +145,13 @@ def require_floor(config: Config, chain: Chain, isolation: str, what: str) -> No
         )
 
 
-def _floor(config: Config, chain: Chain) -> str:
+def floor_of(config: Config, chain: Chain) -> str:
     """Being unverified never earns a lighter sandbox."""
-    return max(config.isolation.verified, getattr(config.isolation, chain.trust), key=_LEVELS.index)
+    return strongest(config.isolation.verified, getattr(config.isolation, chain.trust))
+
+
+def strongest(*levels: str) -> str:
+    return max(levels, key=_LEVELS.index)
 
 
 def _level(runtime: Runtime) -> str:

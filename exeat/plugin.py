@@ -4,12 +4,14 @@ from exeat.runtimes.base import (
     Command,
     Feature,
     Isolation,
+    LastingSandbox,
     Limits,
     Mount,
     Runtime,
     Sandbox,
     SandboxSpec,
     SandboxWithSiblings,
+    resident_command,
 )
 from policies.errors import Code, Refusal
 from sidecar.listeners import Listeners
@@ -27,6 +29,7 @@ __all__ = [
     "Draft",
     "Feature",
     "Isolation",
+    "LastingSandbox",
     "Limits",
     "Listeners",
     "Material",
@@ -37,4 +40,5 @@ __all__ = [
     "SandboxSpec",
     "SandboxWithSiblings",
     "Secret",
+    "resident_command",
 ]

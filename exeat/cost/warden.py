@@ -42,16 +42,7 @@ class Warden:
         prices: Prices | None,
         parent: "Warden | None" = None,
     ) -> None:
-        budgets = [link.grant.budget for link in chain.links if link.grant.budget]
-        if prices is None and any(budget.cost is not None for budget in budgets):
-            raise ExeatError(
-                f"{chain.path} has a budget for cost, and the configuration has no prices",
-                "add prices: {cpu_second: 0.00002, memory_hour: 0.005}, with your own figures",
-            )
-        self._capped = caps_compute(budgets)
-        if self._capped and not has_proc():
-            reason = f"{chain.path} has a budget for CPU or memory, which only Linux can measure"
-            raise ExeatError(reason, "run it on Linux, or take that cap out")
+        self._capped = is_capped(chain, prices)
         self._ttl = ttl
         self._prices = prices
         self._parent = parent
@@ -158,7 +149,26 @@ class Warden:
         self._cpu, self._memory, self._read_at = max(self._cpu, cpu), memory, now
 
     def _totals(self) -> dict[str, int]:
-        hours, prices = self._byte_seconds / 1e9 / 3600, self._prices
-        cost = self._cpu * prices.cpu_second + hours * prices.memory_hour if prices else 0
-        amounts = {"cpu_seconds": self._cpu, "memory_hours": hours, "cost": cost}
-        return {meter: math.ceil(amount * SCALE) for meter, amount in amounts.items()}
+        return totals(self._cpu, self._byte_seconds, self._prices)
+
+
+def is_capped(chain: Chain, prices: Prices | None) -> bool:
+    """Whether it has a cap on CPU time, memory or cost. Raises if that can't be kept."""
+    budgets = [link.grant.budget for link in chain.links if link.grant.budget]
+    if prices is None and any(budget.cost is not None for budget in budgets):
+        raise ExeatError(
+            f"{chain.path} has a budget for cost, and the configuration has no prices",
+            "add prices: {cpu_second: 0.00002, memory_hour: 0.005}, with your own figures",
+        )
+    capped = caps_compute(budgets)
+    if capped and not has_proc():
+        reason = f"{chain.path} has a budget for CPU or memory, which only Linux can measure"
+        raise ExeatError(reason, "run it on Linux, or take that cap out")
+    return capped
+
+
+def totals(cpu: float, byte_seconds: float, prices: Prices | None) -> dict[str, int]:
+    hours = byte_seconds / 1e9 / 3600
+    cost = cpu * prices.cpu_second + hours * prices.memory_hour if prices else 0
+    amounts = {"cpu_seconds": cpu, "memory_hours": hours, "cost": cost}
+    return {meter: math.ceil(amount * SCALE) for meter, amount in amounts.items()}

@@ -34,11 +34,16 @@ def furnish(asked: Command, member: Member, config: Config) -> Command:
     return Command(asked.argv, variables, asked.files)
 
 
+def unattached_variables(address: str) -> dict[str, str]:
+    """With no agent every request is refused, and through the proxy it is told why."""
+    return client_environment(f"http://{address}", _TRUST_INSIDE)
+
+
 def sandbox_files(ca_pem: bytes, config: Config, home: Path) -> dict[Path, bytes]:
-    return _trust_files(ca_pem, config, home) | _inside_program()
+    return trust_files(ca_pem, config, home) | _inside_program()
 
 
-def _trust_files(ca_pem: bytes, config: Config, home: Path) -> dict[Path, bytes]:
+def trust_files(ca_pem: bytes, config: Config, home: Path) -> dict[Path, bytes]:
     extra_ca = config.upstream.ca_file
     key = hashlib.sha256(os.fsencode(extra_ca or "")).hexdigest()[:16]
     cached = write_trust_files(home / "cache" / f"roots-{key}", ca_pem, extra_ca)

@@ -26,6 +26,15 @@ def git_settings(caller: Caller, config: Config) -> dict[str, str]:
     return git_environment(secrets_of(caller, config), caller.placeholders.of, _author)
 
 
+def named_proxy(member: Member) -> dict[str, str]:
+    """For one that shares a listener, and is known there by its password."""
+    return {
+        **proxy_environment(f"http://exeat:{member.password}@{member.address}"),
+        # Or git would wait for a 407, which never comes: with no credential it is the default.
+        "GIT_HTTP_PROXY_AUTHMETHOD": "basic",
+    }
+
+
 def overlay(child: Member, parent: Member, config: Config) -> dict[str, str]:
     """Laid over the parent's environment, in the parent's sandbox."""
     blanks = dict.fromkeys(parent.caller.placeholders.environment(), "")
@@ -33,9 +42,7 @@ def overlay(child: Member, parent: Member, config: Config) -> dict[str, str]:
         blanks["GIT_CONFIG_COUNT"] = "0"
     return {
         **blanks,
-        **proxy_environment(f"http://exeat:{child.password}@{child.address}"),
-        # Or git would wait for a 407, which never comes: with no credential it is the parent.
-        "GIT_HTTP_PROXY_AUTHMETHOD": "basic",
+        **named_proxy(child),
         **git_settings(child.caller, config),
         **child.caller.placeholders.environment(),
     }

@@ -6,10 +6,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
-from typing import Protocol, runtime_checkable
+from typing import TYPE_CHECKING, Protocol, runtime_checkable
 
 from policies.errors import ExeatError
 from sidecar.listeners import Listeners
+
+if TYPE_CHECKING:
+    from exeat.runtimes.namespace.templates import Templates
 
 
 class Isolation(StrEnum):
@@ -30,6 +33,7 @@ class Feature(StrEnum):
     HOST_TOOLS = "host-tools"  # with no image, the host's programs work inside
     IMAGE = "image"  # takes `SandboxSpec.image`
     SIBLINGS = "siblings"  # `exeat run` works inside
+    LASTING = "lasting"  # its sandboxes are `LastingSandbox`es, and it takes `SandboxSpec.own`
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,6 +75,10 @@ class SandboxSpec:
     limits: Limits = Limits()
     cgroups: tuple[Path, ...] = ()
     """The launcher's folders, one for each hierarchy. See `enrol`."""
+    own: tuple[Mount, ...] = ()
+    """More folders like `home`: no program of the host's uses them, so they need no guards."""
+    templates: "Templates | None" = None
+    """Given for a lasting sandbox. The built-in runtimes fork their first process from it."""
 
     def enrol(self, pid: int) -> None:
         """A runtime calls this on the sandbox's first process, before that starts any other."""
@@ -86,7 +94,8 @@ class SandboxSpec:
 
     @property
     def writable(self) -> list[Path]:
-        return [self.home, *(mount.source for mount in self.shared if mount.writable)]
+        mounts = (*self.own, *self.shared)
+        return [self.home, *(mount.source for mount in mounts if mount.writable)]
 
 
 @dataclass(frozen=True, slots=True)
@@ -142,6 +151,20 @@ class SandboxWithSiblings(Sandbox, Protocol):
     async def wait(self, on_stop: Callable[[], None]) -> int: ...
 
 
+@runtime_checkable
+class LastingSandbox(Sandbox, Protocol):
+    """What a runtime that supports `Feature.LASTING` creates."""
+
+    def reside(self, files: Mapping[Path, bytes], pipes: Mapping[int, int]) -> None:
+        """Start the resident, with a pipe for each standard stream. It is called in a thread.
+
+        `resident_command` gives it as an ordinary command.
+        """
+
+    async def wait(self, on_stop: Callable[[], None]) -> int:
+        """Until the sandbox ends."""
+
+
 class Runtime(Protocol):
     @property
     def name(self) -> str: ...
@@ -160,6 +183,19 @@ class Runtime(Protocol):
 
     def create(self, spec: SandboxSpec) -> Sandbox:
         """Returns at once, so that the sidecar can start while the sandbox is built."""
+
+
+def resident_command(python: Path, files: Mapping[Path, bytes]) -> Command:
+    """For a sandbox in which the host's `python` works."""
+    from exeat.runtimes.resident import MODULES
+
+    source, library = Path(__file__).parent, Path("/etc/exeat-resident")
+    copies = {library / "exeat/runtimes" / name: (source / name).read_bytes() for name in MODULES}
+    start = (
+        f"import sys; sys.path.append('{library}'); "
+        "from exeat.runtimes.resident.loop import main; main()"
+    )
+    return Command([str(python), "-ISB", "-X", "utf8", "-c", start], {}, {**files, **copies})
 
 
 async def readable(sock: socket.socket) -> None:

@@ -59,7 +59,7 @@ def plan_view(spec: SandboxSpec, environ: Mapping[str, str]) -> View:
 
     for path in shown:
         plan.add(Kind.SHOW if _is_public(path) else Kind.LEND, path, path)
-    for mount in (own, *shared):
+    for mount in (own, *spec.own, *shared):
         # Mounting a system folder must not hand over the files that only root can read.
         public = not mount.writable and within(mount.source, Path("/etc"))
         plan.add(Kind.SHOW if public else Kind.LEND, mount.target, mount.source, mount.writable)

@@ -14,7 +14,7 @@ from policies.errors import ExeatError
 class BubblewrapRuntime:
     name = "bubblewrap"
     isolation = Isolation.PROCESS
-    supports = frozenset({Feature.CAPTURE, Feature.HOST_TOOLS, Feature.SIBLINGS})
+    supports = frozenset({Feature.CAPTURE, Feature.HOST_TOOLS, Feature.SIBLINGS, Feature.LASTING})
     is_tried_out = True
 
     @staticmethod

@@ -1,8 +1,10 @@
 """Process 1 of a container. It waits for the keeper to finish the sandbox around it."""
 
+import importlib
 import os
 import signal
 import socket
+import sys
 from typing import NoReturn
 
 from exeat.runtimes.container import SOCKET
@@ -14,6 +16,8 @@ from exeat.runtimes.namespace.init import supervise
 
 def main() -> NoReturn:
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # with no handler, the command can't send it
+    for name in sys.argv[2:]:  # while they are in sight
+        importlib.import_module(name)
     keeper = Channel(socket.socket(socket.AF_UNIX))
     keeper.connection.connect(SOCKET)
     image = {name: value for name, value in given_environment().items() if value}

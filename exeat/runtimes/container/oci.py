@@ -37,7 +37,7 @@ _OPTIONS = (
 class OciRuntime:
     name = "oci"
     isolation = Isolation.CONTAINER
-    supports = frozenset({Feature.CAPTURE, Feature.IMAGE})
+    supports = frozenset({Feature.CAPTURE, Feature.IMAGE, Feature.LASTING})
 
     @property
     def is_tried_out(self) -> bool:

@@ -33,6 +33,7 @@ class ContainerSandbox(NamespaceSandbox):
         # A venv's copy of Python would look for its library by a path that is not inside.
         python, source = real(getattr(sys, "_base_executable", sys.executable)), real(SOURCE)
         init = entry_arguments("exeat.runtimes.container.init", Path(f"/{OWN}{source}"))
+        init += ["array", "exeat.runtimes.resident.loop"] if spec.templates else []
         needed = (python, real(sysconfig.get_path("stdlib")), source / "exeat")
         super().__init__(
             spec,

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 from exeat.runtimes.namespace import init, linux, privileges
 from exeat.runtimes.namespace.channel import Channel
-from exeat.runtimes.namespace.command import exit_code
+from exeat.runtimes.namespace.command import exit_code, wake_on
 from exeat.runtimes.namespace.identity import Entered
 from exeat.runtimes.namespace.init import SetupError, stage
 from exeat.runtimes.namespace.keeper import keep, serve
@@ -37,7 +37,7 @@ def _init(
         # Told of a terminal, runsc takes it for all three streams.
         _write_bundle(command, has_terminal=not streams)
         privileges.filter_system_calls()  # runsc's own file server makes no set-user-ID file then
-        woken = init.wake_on(signal.SIGCHLD)
+        woken = wake_on(signal.SIGCHLD)
         kernel = _start(orders["runsc"], {n: streams.get(n, terminal or 0) for n in range(3)})
     for descriptor in pipes:
         os.close(descriptor)

@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from exeat.links import real
-from exeat.runtimes.base import Command, Feature, Isolation, SandboxSpec
+from exeat.runtimes.base import Command, Feature, Isolation, SandboxSpec, resident_command
 from exeat.runtimes.namespace.runtime import PYTHON_OPTIONS, NamespaceSandbox, try_out
 from exeat.runtimes.programs import require
 from exeat.runtimes.streams import RELAYED, TO_GROUP
@@ -24,7 +24,7 @@ _GUEST = ("namespace/command.py", "gvisor/guest.py")
 class GvisorRuntime:
     name = "gvisor"
     isolation = Isolation.KERNEL
-    supports = frozenset({Feature.CAPTURE, Feature.HOST_TOOLS})
+    supports = frozenset({Feature.CAPTURE, Feature.HOST_TOOLS, Feature.LASTING})
     is_tried_out = True
 
     @staticmethod
@@ -54,6 +54,11 @@ class GvisorSandbox(NamespaceSandbox):
 
     def __init__(self, spec: SandboxSpec, view: View | None = None) -> None:
         super().__init__(spec, view, runsc=os.fspath(real(require("runsc", "runsc"))), as_root=True)
+
+    def reside(self, files: Mapping[Path, bytes], pipes: Mapping[int, int]) -> None:
+        """In the guest's place, since an old gVisor gives orphans to process 1 alone."""
+        super()._send_command(resident_command(real(sys.executable), files), pipes)
+        self.door.close()
 
     def signal(self, number: int) -> None:
         """To gVisor's kernel alone. The guest knows which signals are for the whole job."""

@@ -5,7 +5,8 @@
            └─ init (init.py)       process 1: builds the network and the files, then reaps
                 └─ the command
 
-Only `runtime.py` and `problems.py` may import beyond the standard library and this package.
+Only `runtime.py`, `templates.py` and `problems.py` may import beyond the standard library, this
+package and the resident.
 """
 
 DOOR = "\0exeat"  # an abstract name belongs to its network namespace, so each sandbox has its own

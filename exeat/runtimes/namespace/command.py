@@ -28,6 +28,13 @@ def given_environment() -> dict[str, str]:
     return {name: value for name, _, value in entries if name}
 
 
+def wake_on(number: int) -> int:
+    woken, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
+    signal.signal(number, lambda *_: None)
+    return woken
+
+
 def exit_code(status: int) -> int:
     code = os.waitstatus_to_exitcode(status)
     return code if code >= 0 else 128 - code

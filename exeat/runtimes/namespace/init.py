@@ -11,9 +11,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from exeat.runtimes.namespace import network, privileges
+from exeat.runtimes.namespace import linux, network, privileges
 from exeat.runtimes.namespace.channel import Channel
-from exeat.runtimes.namespace.command import exit_code, start
+from exeat.runtimes.namespace.command import exit_code, start, wake_on
 from exeat.runtimes.namespace.filesystem import Root
 from exeat.runtimes.namespace.identity import Entered
 from exeat.runtimes.steps import Kind, Step
@@ -119,7 +119,15 @@ def lent_sockets(steps: list[Step]) -> list[str]:
 def supervise(
     channel: Channel, command: dict[str, Any], pipes: list[int], lifelines: Sequence[int] = ()
 ) -> int:
-    """Run the command, and return its exit code."""
+    """Run the command, and return its exit code. With none to run, become the resident."""
+    if not command["argv"]:
+        from exeat.runtimes.resident.loop import Resident  # imported while it was in sight
+
+        del command["files"]
+        linux.trim_heap()
+        orders, events, errors = pipes
+        os.close(errors)
+        Resident(orders, events, command["environment"]).serve([channel.fileno(), *lifelines])
     streams, terminal = open_streams(channel, command, pipes)
     woken = wake_on(signal.SIGCHLD)
     return follow(channel, start(command, streams, terminal), woken, lifelines)
@@ -140,13 +148,6 @@ def open_streams(
     os.close(master)
     channel.receive()  # the launcher has set its size and modes
     return streams, terminal
-
-
-def wake_on(number: int) -> int:
-    woken, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-    signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
-    signal.signal(number, lambda *_: None)
-    return woken
 
 
 def follow(channel: Channel, child: int, woken: int, lifelines: Sequence[int] = ()) -> int:

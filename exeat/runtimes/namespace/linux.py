@@ -51,6 +51,7 @@ _NUMBERS = {
     "setns": (308, 268),
     "socket": (41, 198),
     "statx": (332, 291),
+    "syncfs": (306, 267),
     "umount2": (166, 39),
     "unshare": (272, 97),
 }
@@ -140,6 +141,12 @@ def switch_root(root: int) -> None:
     call("pivot_root", ".", ".")
     detach(".")
     os.chdir("/")
+
+
+def trim_heap() -> None:
+    """Give freed memory back to the kernel, which glibc does only when asked."""
+    if hasattr(_libc, "malloc_trim"):
+        _libc.malloc_trim(0)
 
 
 def write_setting(path: str, value: str) -> None:

@@ -36,6 +36,19 @@ def entry_arguments(module: str, source: Path = SOURCE) -> list[str]:
     return [*PYTHON_OPTIONS, start, str(source)]
 
 
+def start_interpreter(module: str, channel: socket.socket, *words: str) -> subprocess.Popen[bytes]:
+    """A new program and not a fork, so it has none of this process's memory or variables."""
+    return subprocess.Popen(
+        [sys.executable, *entry_arguments(module), *words],
+        stdin=channel.fileno(),
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.PIPE,
+        cwd="/",
+        env={k: v for k, v in os.environ.items() if k == "LD_LIBRARY_PATH"},
+        start_new_session=True,
+    )
+
+
 def try_out(
     create: Callable[[SandboxSpec], "NamespaceSandbox"], argv: Sequence[str] = ()
 ) -> list[ExeatError]:
@@ -57,7 +70,7 @@ def try_out(
 class NamespaceRuntime:
     name = "namespace"
     isolation = Isolation.PROCESS
-    supports = frozenset({Feature.CAPTURE, Feature.HOST_TOOLS, Feature.SIBLINGS})
+    supports = frozenset({Feature.CAPTURE, Feature.HOST_TOOLS, Feature.SIBLINGS, Feature.LASTING})
     is_tried_out = True
 
     @staticmethod
@@ -88,16 +101,8 @@ class NamespaceSandbox:
         ours.settimeout(PATIENCE)
         self._channel = Channel(ours)
         with theirs:
-            # A new program and not a fork, so it has none of this process's memory or variables.
-            self._keeper = subprocess.Popen(
-                [sys.executable, *entry_arguments(self.keeper)],
-                stdin=theirs.fileno(),
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.PIPE,
-                cwd="/",
-                env={k: v for k, v in os.environ.items() if k == "LD_LIBRARY_PATH"},
-                start_new_session=True,
-            )
+            start = spec.templates.fork if spec.templates else start_interpreter
+            self._keeper = start(self.keeper, theirs)
         self.pid = self._keeper.pid
         try:
             spec.enrol(self.pid)
@@ -183,6 +188,11 @@ class NamespaceSandbox:
             return None
         await readable(self._channel.connection)
         return self._receive()[1][0]
+
+    def reside(self, files: Mapping[Path, bytes], pipes: Mapping[int, int]) -> None:
+        """Given no command, init becomes the resident."""
+        self._send_command(Command((), {}, files), pipes)
+        self.door.close()  # nobody answers there
 
     def proceed(self) -> None:
         self._send("go")

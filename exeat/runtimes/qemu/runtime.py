@@ -14,7 +14,7 @@ from pathlib import Path
 
 from exeat.home import state_home
 from exeat.links import real
-from exeat.runtimes.base import Command, Feature, Isolation, Limits, SandboxSpec
+from exeat.runtimes.base import Command, Feature, Isolation, Limits, SandboxSpec, resident_command
 from exeat.runtimes.namespace.network import DNS_PORT, PROXY_PORT
 from exeat.runtimes.namespace.runtime import PATIENCE, NamespaceRuntime, NamespaceSandbox
 from exeat.runtimes.programs import require_out_of_reach
@@ -42,7 +42,7 @@ _MODULES = (
 class QemuRuntime:
     name = "qemu"
     isolation = Isolation.VM
-    supports = frozenset({Feature.CAPTURE, Feature.HOST_TOOLS, Feature.SIBLINGS})
+    supports = frozenset({Feature.CAPTURE, Feature.HOST_TOOLS, Feature.SIBLINGS, Feature.LASTING})
 
     @staticmethod
     def problems() -> list[ExeatError]:
@@ -99,13 +99,17 @@ class QemuSandbox(NamespaceSandbox):
                 f"can't use {kvm.DEVICE} ({error.strerror}), so the VM is emulated"
             )
 
+    def reside(self, files: Mapping[Path, bytes], pipes: Mapping[int, int]) -> None:
+        self._send_command(resident_command(real(sys.executable), files), pipes)
+        self.door.close()
+
     def proceed(self) -> None:
         super().proceed()
         self._hand_over_kvm()
 
     def _send_command(self, command: Command, pipes: Mapping[int, int]) -> None:
         home = self._view.home
-        live = [str(home / mount.target) for mount in self._spec.shared]
+        live = [str(home / mount.target) for mount in (*self._spec.own, *self._spec.shared)]
         plan = {
             "machine": {**self._machine, "live": [str(home), *live]},
             "kvm": self._kvm is not None,

@@ -1,0 +1,158 @@
+"""The sandboxes on the disk. A record is replaced whole, and is what makes a folder count.
+
+sandboxes/lock                     held by the one manager
+sandboxes/ID/record.json
+sandboxes/ID/files-N/              home/ and workspace/
+sandboxes/ID/snapshot-HEX/         the same
+"""
+
+import fcntl
+import json
+import os
+import re
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Annotated
+
+from pydantic import BaseModel, Field
+
+from exeat.links import real
+from exeat.sandboxes.terms import Conflict, Persistence, Scope, Visibility
+from exeat.sandboxes.trees import remove_tree
+from exeat.terminal import note
+from policies.errors import ExeatError
+
+VERSION = 1
+FIRST_FILES = "files-0"
+
+_RECORD = "record.json"
+_ID = re.compile(r"[0-9a-f]{12}")
+_Folder = Annotated[str, Field(pattern=r"^(files|snapshot)-[0-9a-f]+$")]
+
+
+class Seat(BaseModel):
+    """An attached agent."""
+
+    task: str | None
+    issuer: str
+    path: str
+    by: str
+    placeholders: dict[str, str] = {}
+    """Kept through hibernation, since files may hold them. They are worth nothing elsewhere."""
+
+
+class Shelved(BaseModel):
+    """A snapshot."""
+
+    folder: _Folder
+    created_at: float
+    size: int
+    automatic: bool
+
+
+class Record(BaseModel):
+    version: int = VERSION
+    id: str
+    name: str
+    project: str
+    owner: str
+    team: str | None
+    visibility: Visibility
+    scope: Scope | None
+    key: str
+    slot: str | None
+    """What `obtain` finds it by."""
+    profile: str | None
+    runtime: str
+    isolation: str
+    persistence: Persistence
+    warm: bool = False
+    forked_from: str | None = None
+    created_at: float
+    used_at: float
+    expires_at: float
+    files: _Folder = FIRST_FILES
+    agents: dict[str, Seat] = {}
+    snapshots: dict[str, Shelved] = {}
+
+
+class Store:
+    """Every method blocks."""
+
+    def __init__(self, home: Path) -> None:
+        home.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self._top = real(home) / "sandboxes"
+        self._top.mkdir(mode=0o700, exist_ok=True)
+        self._lock = (self._top / "lock").open("w")
+        try:
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            self._lock.close()
+            reason = f"another process manages the sandboxes in {home}"
+            raise Conflict(reason, "use that one, or set another EXEAT_HOME") from None
+
+    def close(self) -> None:
+        self._lock.close()
+
+    def folder(self, identifier: str) -> Path:
+        return self._top / identifier
+
+    def make(self, identifier: str, *, with_files: bool = True) -> None:
+        self.folder(identifier).mkdir(mode=0o700)
+        for name in ("home", "workspace") if with_files else ():
+            (self.folder(identifier) / FIRST_FILES / name).mkdir(mode=0o755, parents=True)
+
+    def spool(self) -> IO[bytes]:
+        return tempfile.TemporaryFile(dir=self._top)
+
+    def save(self, identifier: str, content: str, *, flush: bool = True) -> None:
+        """Without `flush` it outlasts this process, but perhaps not a loss of power."""
+        path = f"{self._top}/{identifier}/{_RECORD}"
+        with open(f"{path}.new", "wb") as file:
+            file.write(content.encode())
+            file.flush()
+            if flush:
+                os.fsync(file.fileno())
+        os.rename(f"{path}.new", path)
+        for folder in (self.folder(identifier), self._top) if flush else ():
+            descriptor = os.open(folder, os.O_RDONLY)
+            try:
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
+
+    def remove(self, identifier: str) -> None:
+        (self.folder(identifier) / _RECORD).unlink(missing_ok=True)
+        remove_tree(self.folder(identifier))
+
+    def recover(self) -> Iterator[Record]:
+        """Each record. What no record names was left by a crash, and is removed."""
+        for folder in sorted(self._top.iterdir()):
+            if not _ID.fullmatch(folder.name):
+                continue
+            if not (folder / _RECORD).exists():
+                remove_tree(folder)
+            elif record := _read(folder):
+                named = {record.files, *(each.folder for each in record.snapshots.values())}
+                for entry in folder.iterdir():
+                    if entry.is_dir() and entry.name not in named:
+                        remove_tree(entry)
+                yield record
+
+
+def new_id() -> str:
+    return os.urandom(6).hex()
+
+
+def _read(folder: Path) -> Record | None:
+    try:
+        data = json.loads((folder / _RECORD).read_bytes())
+        if data["version"] > VERSION:
+            raise ExeatError(f"{folder / _RECORD} was written by a newer exeat", "upgrade exeat")
+        if (record := Record.model_validate(data)).id == folder.name:
+            return record
+    except (ValueError, KeyError, TypeError):
+        pass
+    note(f"warning: {folder / _RECORD} is damaged, so that sandbox is left as it is, and unused")
+    return None
