@@ -5,9 +5,9 @@ import hashlib
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import Protocol
 
 from exeat.config import Config, load
-from exeat.station import Station
 from exeat.terminal import note
 from policies.disk import policy_files
 from policies.errors import ExeatError
@@ -15,6 +15,11 @@ from policies.errors import ExeatError
 POLL_SECONDS = 0.5
 
 type Stamp = tuple[int, ...] | None
+
+
+class Reloadable(Protocol):
+    async def reload(self, config: Config, *, whole: bool = False) -> None:
+        """Switch to `config` all at once, or raise and change nothing."""
 
 
 class Watcher:
@@ -32,7 +37,7 @@ class Watcher:
     def ask(self) -> None:
         self._asked.set()
 
-    async def keep_current(self, station: Station, reloaded: Callable[[], str]) -> None:
+    async def keep_current(self, station: Reloadable, reloaded: Callable[[], str]) -> None:
         """`reloaded` is called after each reload, and says how things now stand."""
         seen = self._tried
         while True:
@@ -45,7 +50,7 @@ class Watcher:
                 self._tried = seen
                 await self._reload(station, reloaded)
 
-    async def _reload(self, station: Station, reloaded: Callable[[], str]) -> None:
+    async def _reload(self, station: Reloadable, reloaded: Callable[[], str]) -> None:
         try:
             # Watched from now on even if its Rego is broken, so that the mending is noticed.
             self._config = await asyncio.to_thread(load, self._config.named)

@@ -41,9 +41,11 @@ class Authority:
         self.certificate_pem = self._certificate.public_bytes(_PEM)
 
     @classmethod
-    def open(cls, folder: Path, clock: Callable[[], float] = time.time) -> Self:
+    def open(
+        cls, folder: Path, clock: Callable[[], float] = time.time, *, name: str = _FILE
+    ) -> Self:
         """The authority kept in `folder`, made on first use."""
-        path = folder / _FILE
+        path = folder / name
         try:
             if not path.exists():
                 _store(path, _new_authority(clock()), os.link)  # of two first uses, one wins
@@ -57,13 +59,16 @@ class Authority:
             raise ExeatError(f"{path} is damaged", "delete it, and a new CA is made") from None
         return authority
 
-    def server_context(self, host: str) -> ssl.SSLContext:
+    def server_context(self, host: str, *aliases: str) -> ssl.SSLContext:
         """A context with a new leaf for `host`, good for `LEAF_LIFE`."""
-        name = x509.IPAddress(ip_address(host)) if is_address(host) else x509.DNSName(host)
+        names = [
+            x509.IPAddress(ip_address(each)) if is_address(each) else x509.DNSName(each)
+            for each in (host, *aliases)
+        ]
         leaf = (
             _draft(host[:64], self._leaf_key, self.clock(), LEAF_LIFE, authority=False)
             .issuer_name(self._certificate.subject)
-            .add_extension(x509.SubjectAlternativeName([name]), critical=False)
+            .add_extension(x509.SubjectAlternativeName(names), critical=False)
             .add_extension(x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH]), critical=False)
             .add_extension(
                 x509.AuthorityKeyIdentifier.from_issuer_public_key(self._key.public_key()),

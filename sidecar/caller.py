@@ -92,6 +92,7 @@ class Caller:
         self._chain = chain
         self.holder.grants = tuple(link.grant for link in chain.links)
         self.holder.assigned, self.holder.secrets = chain.assigned, chain.secrets
+        self.holder.links = tuple(chain.tokens)
         self.holder.ended = False  # an expired chain may be renewed
 
     @property

@@ -74,9 +74,12 @@ class Entry:
 
     def named_by(self, headers: Headers) -> "Entry":
         """A sealed token's password may come beside ours, before it or after."""
-        shown = [_password(value) for name, value in headers if name.lower() == AUTHORIZATION]
-        ours = filter(self.keyring.recognises, shown) if self.keyring else iter(())
+        ours = filter(self.keyring.recognises, passwords_in(headers)) if self.keyring else iter(())
         return self.with_password(next(ours, b""))
+
+
+def passwords_in(headers: Headers) -> list[bytes]:
+    return [_password(value) for name, value in headers if name.lower() == AUTHORIZATION]
 
 
 def unidentified() -> Refusal:

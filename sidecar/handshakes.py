@@ -1,6 +1,7 @@
 """Reads the one HTTP head that comes before a tunnel: a CONNECT, or a proxy's answer to ours."""
 
 import contextlib
+import re
 
 import httptools
 
@@ -8,6 +9,8 @@ from sidecar.gate.messages import Headers, ReplyHead, RequestHead
 from sidecar.stream import Stream
 
 MAX_HEAD = 64 * 1024
+
+_BLANK_LINE = re.compile(rb"\n\r?\n")
 
 
 class _Collector:
@@ -34,6 +37,22 @@ async def read_request_head(stream: Stream) -> RequestHead:
     return RequestHead(parser.get_method(), head.target, head.headers)
 
 
+async def peek_request_head(stream: Stream) -> tuple[RequestHead, int]:
+    """The same, left unread, and its size."""
+    seen = 0
+    while not (end := _BLANK_LINE.search(stream.unread, seen, MAX_HEAD)):
+        if len(stream.unread) >= MAX_HEAD:
+            raise ConnectionAbortedError(f"the head is longer than {MAX_HEAD} bytes")
+        seen = max(0, len(stream.unread) - 2)
+        await stream.fill()
+    head = _Collector()
+    parser = httptools.HttpRequestParser(head)
+    _feed(parser, bytes(stream.unread[: end.end()]))
+    if not head.whole:
+        raise ConnectionAbortedError("the head is empty")
+    return RequestHead(parser.get_method(), head.target, head.headers), end.end()
+
+
 async def read_reply_head(stream: Stream) -> ReplyHead:
     head = _Collector()
     parser = httptools.HttpResponseParser(head)
@@ -55,8 +74,12 @@ async def _read(
         room -= len(line)
         if room < 0:
             raise ConnectionAbortedError(f"the head is longer than {MAX_HEAD} bytes")
-        try:
-            with contextlib.suppress(httptools.HttpParserUpgrade):  # which a CONNECT always is
-                parser.feed_data(line)
-        except httptools.HttpParserError as error:
-            raise ConnectionAbortedError(f"the head is not valid HTTP: {error}") from None
+        _feed(parser, line)
+
+
+def _feed(parser: httptools.HttpRequestParser | httptools.HttpResponseParser, data: bytes) -> None:
+    try:
+        with contextlib.suppress(httptools.HttpParserUpgrade):  # which a CONNECT always is
+            parser.feed_data(data)
+    except httptools.HttpParserError as error:
+        raise ConnectionAbortedError(f"the head is not valid HTTP: {error}") from None

@@ -4,8 +4,10 @@ import asyncio
 import contextlib
 import resource
 import socket
-from collections.abc import Collection, Mapping
+import ssl
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from broker.chains import Chain
 from broker.interface import Broker
@@ -23,6 +25,9 @@ from sidecar.engines.choice import EngineName, Engines
 from sidecar.gate.exchange import Exchange
 from sidecar.gate.phases import Desk, Gate
 from sidecar.listeners import Listeners
+
+if TYPE_CHECKING:
+    from sidecar.edge.porch import Porch, Usher
 
 FLUSH_SECONDS = 2  # at exit, for clients to take the last bytes of their replies
 WANTED_FILES = 65536
@@ -48,6 +53,7 @@ class Sidecar:
         self._terminator = Terminator(authority)
         self._engine = engine
         self._callers: dict[Caller, Doorway] = {}
+        self._porches: list[Porch] = []
         self._admin: list[asyncio.Server] = []
         self._reviews: set[asyncio.Task[None]] = set()
         self._clock = asyncio.create_task(self._keep_time())
@@ -58,12 +64,35 @@ class Sidecar:
         self, caller: Caller, listeners: Listeners, credential: str | None = None
     ) -> Doorway:
         """Serve `caller` on `listeners`. With a `credential`, each client must show it."""
+        doorway = self.lodge(caller, credential)
+        self.keep_out(listeners.proxy)
+        await doorway.listen(listeners)
+        return doorway
+
+    def lodge(self, caller: Caller, credential: str | None) -> Doorway:
+        """A doorway with no listener, to which a porch can bring connections."""
         engines = Engines(self._gate, self._engine)
         doorway = Doorway(self._gate, self._terminator, engines, caller, credential)
         self._serve(caller, doorway)
-        self._note_own(listeners.proxy)
-        await doorway.listen(listeners)
         return doorway
+
+    async def open_porch(
+        self,
+        keeper: Caller,
+        sock: socket.socket,
+        usher: "Usher",
+        context: Callable[[], ssl.SSLContext],
+        *,
+        plain: bool,
+    ) -> None:
+        """Serve many sandboxes on one listener. Strangers' refusals are recorded as `keeper`'s."""
+        from sidecar.edge.porch import Porch
+
+        self.lodge(keeper, None)
+        self.keep_out(sock)
+        porch = Porch(self._gate, keeper, usher, context, plain)
+        await porch.listen(sock)
+        self._porches.append(porch)
 
     def delegate(self, parent: Caller, child: Caller) -> str:
         """Serve `child` on its parent's listener. Returns the proxy password that names it."""
@@ -125,22 +154,36 @@ class Sidecar:
 
     async def serve_admin(self, sock: socket.socket) -> None:
         """Health, readiness and metrics. The gate never lets a sandbox dial this address."""
-        self._note_own(sock)
-        self._admin.append(await admin.serve(sock, self._ready, self._metrics))
+        self.keep_out(sock)
+        self._admin.append(await admin.serve(sock, self.ready, self.metrics))
+
+    def keep_out(self, sock: socket.socket) -> None:
+        """Let no sandbox dial this listener of ours."""
+        if sock.family in (socket.AF_INET, socket.AF_INET6) and _in_our_network(sock):
+            self._own.add(Endpoint(*sock.getsockname()[:2]))
+
+    def ready(self) -> bool:
+        return bool(self._callers) and not self._gate.draining and self._gate.broker.healthy()
+
+    def metrics(self) -> str:
+        return self._gate.records.metrics.render(
+            connections=sum(len(doorway.streams) for doorway in self._doorways),
+            exchanges=len(self._exchanges),
+        )
 
     async def drain(self, seconds: float) -> None:
         """Take no more requests, give those under way `seconds` to end, and cut the rest."""
         self._gate.draining = True
-        for doorway in self._doorways:
-            doorway.stop_listening()
+        for way_in in self._ways_in:
+            way_in.stop_listening()
         try:
             await self._until_idle(seconds)
         finally:
             self._clock.cancel()
             for exchange in self._exchanges:
                 exchange.abort(Refusal(Code.SHUTTING_DOWN, "the sidecar is shutting down"))
-            for doorway in self._doorways:
-                doorway.close()
+            for way_in in self._ways_in:
+                way_in.close()
             for server in self._admin:
                 server.close()
         await self._until_idle(FLUSH_SECONDS)
@@ -148,6 +191,10 @@ class Sidecar:
     @property
     def _doorways(self) -> set[Doorway]:
         return set(self._callers.values())
+
+    @property
+    def _ways_in(self) -> "list[Porch | Doorway]":
+        return [*self._porches, *self._doorways]
 
     @property
     def _exchanges(self) -> list[Exchange]:
@@ -209,19 +256,6 @@ class Sidecar:
                 caller.placeholders.release()
             else:
                 caller.holder.ended = False
-
-    def _note_own(self, sock: socket.socket) -> None:
-        if sock.family in (socket.AF_INET, socket.AF_INET6) and _in_our_network(sock):
-            self._own.add(Endpoint(*sock.getsockname()[:2]))
-
-    def _ready(self) -> bool:
-        return bool(self._callers) and not self._gate.draining and self._gate.broker.healthy()
-
-    def _metrics(self) -> str:
-        return self._gate.records.metrics.render(
-            connections=sum(len(doorway.streams) for doorway in self._doorways),
-            exchanges=len(self._exchanges),
-        )
 
 
 def _in_our_network(sock: socket.socket) -> bool:

@@ -33,7 +33,7 @@ class Stream(asyncio.Protocol):
         self._transport: Any = None
         self._protocol: asyncio.Protocol | None = None
         self._on_open = on_open
-        self._on_close = on_close
+        self.on_close = on_close
         self._waiter: asyncio.Future[None] | None = None
         self._ended = self._shut = self.paused = False
         self.blocked = False  # the peer is not taking what is written
@@ -224,8 +224,8 @@ class Stream(asyncio.Protocol):
         protocol, self._protocol, self.tls = self._protocol, None, None
         if protocol:
             protocol.connection_lost(exc)
-        if self._on_close:
-            self._on_close(self)
+        if self.on_close:
+            self.on_close(self)
 
     def pause_writing(self) -> None:
         self.blocked = True

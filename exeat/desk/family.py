@@ -69,6 +69,7 @@ class Family:
         self.sidecar = sidecar
         self.broker = broker
         self.offers_siblings = False
+        self.at_gateway = False
         self._clock = clock
         self._members = {root.caller: root}
         self._accounts: set[Payer] = set()
@@ -171,6 +172,11 @@ class Family:
         return child
 
     def _check_room(self, parent: Member, now: float) -> None:
+        if self.at_gateway:
+            raise _refused(
+                "a gateway's workers share no sub-agents, so none can be made here",
+                "ask the launcher for another credential, from `exeat credential new`",
+            )
         limits = self.config.limits
         for member in list(self.root.descendants()):
             if not member.confined and now >= member.held.chain.expires_at:

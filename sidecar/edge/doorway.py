@@ -78,6 +78,12 @@ class Doorway:
             transport, _ = await loop.create_datagram_endpoint(lambda: self._names, sock=sock)
             self._listening.append(transport)
 
+    def take_in(self, stream: Stream) -> None:
+        """Serve a connection that came to another listener, as if it had come to our proxy."""
+        if not stream.closed:
+            stream.on_close = self._forget
+            self._accept(self._by_proxy, stream)
+
     def give_to(self, caller: Caller) -> None:
         """From now on, what names no other caller is this one's."""
         self.keyring.default = self._entry.caller = caller

@@ -11,6 +11,7 @@ from sidecar.stream import Stream
 VERSION = 5
 
 _OPEN, _PASSWORD, _NO_METHOD = 0x00, 0x02, 0xFF
+NO_WAY_IN = bytes([VERSION, _NO_METHOD])
 _CONNECT = 1
 _NAME = 3
 _ADDRESS_SIZES = {1: 4, 4: 16}

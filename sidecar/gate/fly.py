@@ -15,7 +15,7 @@ async def unseal(store: SecretStore, chain: Chain, request: Request, head: Reque
         raise Refusal(
             Code.SEALED_TOKEN_REFUSED,
             "this sidecar has no key with which to open Proxy-Tokenizer",
-            "the operator can set tokenizer.open_key",
+            "the operator can set tokenizer.open_key, unless this sidecar joins a broker",
         )
     from tokenizer.fly.carried import open_tokens
 
