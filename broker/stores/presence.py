@@ -8,7 +8,7 @@ from broker.stores.interface import Presence
 from broker.stores.sql import Sql, is_storable
 from policies.errors import ExeatError
 
-MAX_TTL = 86400
+MAX_TTL = 7 * 86400
 MAX_IDENTITY = 1024
 OUTAGE = 5.0  # seconds without a look for the silent, after which everybody's time starts anew
 
@@ -33,7 +33,7 @@ class SqlWriters:
         if not (0 < len(identity) <= MAX_IDENTITY and is_storable(identity)):
             raise ExeatError(f"{identity[:80]!r} cannot be a sidecar's identity")
         if not 0 < ttl <= MAX_TTL:
-            raise ExeatError(f"a sidecar cannot be waited for {ttl} s", "choose up to 24h")
+            raise ExeatError(f"a sidecar cannot be waited for {ttl} s", "choose up to 7 days")
         now = self._clock()
         new = Presence(secrets.token_hex(8), identity, "alive", now, now, ttl)
         with self._sql.atomically() as run:
