@@ -1,12 +1,16 @@
-"""Reading the journal: one row for each request, with its decision and outcome joined."""
+"""Reading the journal's files as they are, with no index and no register of heads.
 
+Commands ask `broker.search`, whose rows the tests hold equal to these.
+"""
+
+import io
 import sqlite3
 from collections.abc import Iterator
-from contextlib import closing
-from dataclasses import dataclass, field
-from datetime import UTC, datetime
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field, fields
+from datetime import datetime, timedelta
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import orjson
 
@@ -17,11 +21,12 @@ from policies.errors import Code, ExeatError
 
 type Record = dict[str, Any]
 
-_STATUS = {code.value: code.status for code in Code}
-_FROM_CONTEXT = (
+STATUS = {code.value: code.status for code in Code}
+CONTEXT = (
     *("agent", "task", "project", "issuer", "chain", "trust"),
     *("sandbox", "launched_by", "policy_revision", "runtime", "isolation", "profile"),
 )
+_EPOCH = datetime(1970, 1, 1)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -65,6 +70,25 @@ class AuditRow:
     detail: Record = field(default_factory=dict)
 
 
+AUDIT_FIELDS = tuple(each.name for each in fields(AuditRow))
+
+
+def microseconds(seconds: float) -> int:
+    return int(seconds) * 1_000_000 + round(seconds % 1 * 1e6)
+
+
+def rfc3339(micros: int) -> str:
+    return (_EPOCH + timedelta(0, 0, micros)).isoformat("T", "microseconds") + "Z"
+
+
+def approval_of(detail: Record) -> tuple[str | None, str | None]:
+    """Who answered, and the id of what they were shown."""
+    if not isinstance(approval := detail.get("approval"), dict):
+        return None, None
+    by, its = approval.get("by"), approval.get("id")
+    return by if isinstance(by, str) else None, its if isinstance(its, str) else None
+
+
 def audit_rows(home: Path, project: str | None = None) -> Iterator[AuditRow]:
     """Every request in time order, of one project or of all.
 
@@ -79,7 +103,7 @@ def audit_rows(home: Path, project: str | None = None) -> Iterator[AuditRow]:
         )
         running = set()
         for segment, path in enumerate(segment_files(home)):
-            if is_alive(home, writer := path.stem.partition("-")[2]):
+            if is_alive(home, writer := path.name.partition(".")[0].partition("-")[2]):
                 running.add(writer)
             _load(db, segment, path, project)
         for *records, outcome in db.execute(
@@ -102,14 +126,40 @@ def journal_records(home: Path, *types: str) -> Iterator[Record]:
 
 
 def segment_files(home: Path) -> list[Path]:
+    """Each by the name that it has before it is compressed."""
     try:
-        return sorted(path for path in (home / "journal").iterdir() if path.suffix == ".jsonl")
+        names = {path.name.removesuffix(".zst") for path in (home / "journal").iterdir()}
     except FileNotFoundError:
         return []
+    return [home / "journal" / name for name in sorted(names) if name.endswith(".jsonl")]
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[BinaryIO]:
+    try:
+        plain = path.open("rb")
+    except FileNotFoundError:
+        pass
+    else:
+        with plain:
+            yield plain
+        return
+    import zstandard
+
+    try:
+        packed = path.with_name(f"{path.name}.zst").open("rb")
+    except FileNotFoundError:  # pruned since it was listed
+        yield io.BytesIO()
+        return
+    try:
+        with packed:
+            yield io.BufferedReader(zstandard.ZstdDecompressor().stream_reader(packed))
+    except zstandard.ZstdError:
+        raise _damaged(packed.name) from None
 
 
 def _read(path: Path) -> Iterator[tuple[Record, bytes]]:
-    with path.open("rb") as file:
+    with _opened(path) as file:
         for number, line in enumerate(lines(file), start=1):
             if not line.endswith(b"\n") or b"\0" in line:
                 return  # torn by a crash, or still being written; verify reads no further either
@@ -127,7 +177,7 @@ def _load(db: sqlite3.Connection, segment: int, path: Path, project: str | None)
         try:
             match record["type"]:
                 case "context" if project in (None, record["project"]):
-                    shared = orjson.dumps({key: record[key] for key in _FROM_CONTEXT})
+                    shared = orjson.dumps({key: record[key] for key in CONTEXT})
                     key = segment, record["context"]
                     db.execute("REPLACE INTO contexts VALUES (?,?,?)", (*key, shared))
                 case "decision" | "count":
@@ -141,20 +191,19 @@ def _load(db: sqlite3.Connection, segment: int, path: Path, project: str | None)
 
 def _row(context: Record, decision: Record, outcome: Record | None, running: set[str]) -> AuditRow:
     secrets = decision.get("secrets", ())
-    when = datetime.fromtimestamp(decision["time"], UTC).isoformat(timespec="microseconds")
     request = ("protocol", "method", "host", "port", "path", "count")
     detail = decision.get("detail") or {}
-    approval = detail.get("approval") or {}
+    approver, approval_id = approval_of(detail)
     return AuditRow(
-        time=when.replace("+00:00", "Z"),
+        time=rfc3339(microseconds(decision["time"])),
         decision_id=decision["id"],
         query=tuple(decision.get("query", ())),
         secrets=tuple(secret[0] for secret in secrets),
         secret_versions=tuple(
             dict(zip(("name", "source", "version"), secret, strict=False)) for secret in secrets
         ),
-        approver=approval.get("by"),
-        approval_id=approval.get("id"),
+        approver=approver,
+        approval_id=approval_id,
         detail=detail,
         **context,
         **{key: decision[key] for key in request if key in decision},
@@ -169,7 +218,7 @@ def _ending(decision: Record, outcome: Record | None, running: set[str]) -> Reco
             "decision": "deny",
             "outcome": "refused",
             "code": code,
-            "status": _STATUS.get(code or ""),
+            "status": STATUS.get(code or ""),
             "bytes_sent": outcome["sent"] if outcome else 0,
             "bytes_received": outcome["received"] if outcome else 0,
             "address": outcome["address"] if outcome else "",
@@ -187,7 +236,7 @@ def _ending(decision: Record, outcome: Record | None, running: set[str]) -> Reco
         "bytes_received": outcome["received"],
         "address": outcome["address"],
         "scrubbed": outcome.get("scrubbed", False),
-        "duration_ms": round(1000 * (outcome["time"] - decision["time"]), 3),
+        "duration_ms": (microseconds(outcome["time"]) - microseconds(decision["time"])) / 1000,
     }
 
 

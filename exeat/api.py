@@ -3,15 +3,15 @@
 import os
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from broker import audit
+from exeat.auditing.times import Moment, span
 from exeat.config import Config, load
 from exeat.home import state_home
 
-AUDIT_FIELDS = tuple(field.name for field in fields(audit.AuditRow))
+type Values = str | Sequence[str] | None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -64,8 +64,53 @@ def check(
     return Answer(allow=True)
 
 
-def audit_rows(project: str | None = None) -> Iterator[dict[str, Any]]:
-    """The rows of `exeat audit --format jsonl`, oldest first, of one project or of all."""
-    for row in audit.audit_rows(state_home(), project):
-        values = ((name, getattr(row, name)) for name in AUDIT_FIELDS)
-        yield {name: list(value) if isinstance(value, tuple) else value for name, value in values}
+def audit_rows(
+    project: str | None = None,
+    *,
+    since: Moment | None = None,
+    until: Moment | None = None,
+    agent: Values = (),
+    descendants: bool = True,
+    task: Values = (),
+    host: Values = (),
+    secret: Values = (),
+    decision: Values = (),
+    code: Values = (),
+    sandbox: Values = (),
+    launched_by: Values = (),
+    method: Values = (),
+    path: Values = (),
+) -> Iterator[dict[str, Any]]:
+    """The rows of `exeat audit --format jsonl`, oldest first, of one project or of all.
+
+    The filters are that command's. A time is text as it takes it, a date, a datetime (in UTC if it
+    has no zone), a timedelta before now, or seconds since 1970.
+    """
+    from broker.scope import Scope
+    from broker.search.terms import Filter
+    from exeat.auditing.local import local_log, refuse_flaws
+
+    start, end = span(since, until)
+    where = Filter(
+        since=start,
+        until=end,
+        agent=_several(agent),
+        descendants=descendants,
+        task=_several(task),
+        host=_several(host),
+        secret=_several(secret),
+        decision=_several(decision),
+        code=_several(code),
+        sandbox=_several(sandbox),
+        launched_by=_several(launched_by),
+        method=_several(method),
+        path=_several(path),
+    )
+    with local_log(state_home()) as log:
+        log.refresh()
+        yield from log.rows(Scope(project), where)
+        refuse_flaws(log.flaws(Scope()))
+
+
+def _several(values: Values) -> tuple[str, ...]:
+    return (values,) if isinstance(values, str) else tuple(values or ())

@@ -7,8 +7,11 @@ import re
 import sys
 import unicodedata
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from itertools import batched
 from typing import Any, NamedTuple
+
+import orjson
 
 from exeat.terminal import paint, printable
 from policies.units import format_size
@@ -49,19 +52,36 @@ def add_format(parser: argparse.ArgumentParser) -> None:
 
 def write(rows: Iterable[Row], form: str, fields: Sequence[str], table: Sequence[Column]) -> int:
     """Stream `rows` to standard output, and return how many there were."""
+    return write_batches(batched(rows, _ROWS_MEASURED), form, fields, table)
+
+
+def write_batches(
+    batches: Iterable[Sequence[Row]], form: str, fields: Sequence[str], table: Sequence[Column]
+) -> int:
+    """Each batch is out before the next is waited for."""
     if form == "table":
-        return _write_table(rows, table)
+        return _write_table(batches, table)
     sheet = csv.writer(sys.stdout, lineterminator="\n")
     if form == "csv":
-        sheet.writerow(fields)
+        sheet.writerow(map(_spreadsheet_cell, fields))
     count = 0
-    for row in rows:
-        count += 1
+    for batch in batches:
+        count += len(batch)
         if form == "csv":
-            sheet.writerow(_spreadsheet_cell(row.get(name)) for name in fields)
+            sheet.writerows([_spreadsheet_cell(row.get(name)) for name in fields] for row in batch)
         else:
-            print(json.dumps(row, separators=(",", ":")))  # ASCII, so safe on a terminal too
+            sys.stdout.write("".join(map(_json_line, batch)))
+        sys.stdout.flush()
     return count
+
+
+def _json_line(row: Row) -> str:
+    """In ASCII, so safe on a terminal too."""
+    with suppress(TypeError):
+        line = orjson.dumps(row, option=orjson.OPT_APPEND_NEWLINE)
+        if line.isascii() and b"\x7f" not in line:
+            return line.decode()
+    return json.dumps(row, separators=(",", ":")) + "\n"
 
 
 def _spreadsheet_cell(value: Any) -> str | int | float:
@@ -79,10 +99,10 @@ def _spreadsheet_cell(value: Any) -> str | int | float:
     return _spreadsheet_cell(json.dumps(value))
 
 
-def _write_table(rows: Iterable[Row], columns: Sequence[Column]) -> int:
+def _write_table(batches: Iterable[Sequence[Row]], columns: Sequence[Column]) -> int:
     widths = [len(column.title) for column in columns]
     count = 0
-    for batch in batched(rows, _ROWS_MEASURED):
+    for batch in filter(None, batches):
         lines = [[_table_cell(column.text(row)) for column in columns] for row in batch]
         for line in lines:
             widths = list(map(max, widths, map(_width, line)))
@@ -97,6 +117,7 @@ def _write_table(rows: Iterable[Row], columns: Sequence[Column]) -> int:
                     paint(cell, "red") if column.alarming and column.alarming(row) else cell
                 )
             print("  ".join(cells).rstrip())
+        sys.stdout.flush()
         count += len(batch)
     return count
 

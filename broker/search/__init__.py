@@ -1,0 +1,1 @@
+"""An index derived from the archive, and the questions that auditors ask of it."""
