@@ -1,39 +1,102 @@
 """Prove that the audit log is whole. Exits 1 if it is not.
 
 It finds an edited, removed or reordered record, a missing segment and a cut tail. Projects share
-one log, so all of it is checked, whatever the configuration.
+one log, so all of it is checked, whatever the configuration. With --bundle it checks what
+`exeat audit export` wrote, and needs nothing but the public key.
 """
 
 import argparse
+import os
+from contextlib import nullcontext
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import BinaryIO
 
-from broker.verify import verify
-from exeat.home import state_home
-from exeat.terminal import counted, paint, printable
+from broker import keyfiles
+from broker.proof.bundles import is_extract
+from broker.proof.keyring import PublicKeys
+from broker.proof.report import Report
+from exeat.cli import options
+from exeat.progress import shown
+from exeat.proving import check_bundle, open_log
+from exeat.terminal import counted, note, paint, printable
+from policies.errors import ExeatError
 
 EXAMPLES = """\
   exeat audit verify
   EXEAT_HOME=/backup/exeat exeat audit verify
+  exeat audit verify --checkpoint monday.checkpoint
+  exeat audit verify --bundle audit.bundle.gz --key log.pub
 """
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """`-c`, which the commands share, is the only option."""
+    option = parser.add_argument
+    option("--checkpoint", type=Path, metavar="FILE", help="from `exeat audit checkpoint`")
+    option("--bundle", type=Path, metavar="FILE", help="check this, in place of the log")
+    option("--key", metavar="KEY", help="the bundle's public key: a file, or ed25519:…")
+    option("--strict", action="store_true", help="exit 1 for an abandoned journal too")
+    options.add_broker(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    home = state_home()
-    report = verify(home)
+    if bool(args.bundle) != bool(args.key):
+        hint = "get the key from the log's owner, and not by the way that the bundle came"
+        raise ExeatError("--bundle and --key go together", hint)
+    with args.checkpoint.open("rb") if args.checkpoint else nullcontext() as checkpoint:
+        if args.bundle:
+            report, name = verify_file(args.bundle, _keys(args.key), checkpoint)
+        else:
+            report, name = _verify_log(args, checkpoint)
+    tell(report, name, ", and agrees with the checkpoint" if args.checkpoint else "")
+    return 0 if report.ok and not (args.strict and report.abandoned) else 1
+
+
+def verify_file(path: Path, keys: PublicKeys, checkpoint: BinaryIO | None) -> tuple[Report, str]:
+    """The report, and what to call the bundle."""
+    with path.open("rb") as file, shown("Verifying") as progress:
+        size = os.fstat(file.fileno()).st_size
+        report, bundle = check_bundle(file, size, keys, checkpoint, progress)
+    if bundle is None:
+        return report, f"bundle {path}"
+    when = f"{datetime.fromtimestamp(bundle.opening['iat'], UTC):%Y-%m-%d %H:%M:%S} UTC"
+    kind = "extract of some teams' records" if is_extract(bundle) else "bundle"
+    return report, f"{kind} {path}, signed {when},"
+
+
+def tell(report: Report, name: str, more: str = "") -> None:
     for finding in report.notes:
-        print(f"{paint('note', 'yellow')} ({finding.kind}): {printable(str(finding))}")
+        print(f"{paint('note', 'yellow')} ({printable(finding.kind)}): {printable(str(finding))}")
     for finding in report.problems:
-        print(f"{paint('BROKEN', 'red')} ({finding.kind}): {printable(str(finding))}")
-    log = printable(f"audit log in {home}")
+        print(f"{paint('BROKEN', 'red')} ({printable(finding.kind)}): {printable(str(finding))}")
+    if report.unlisted:
+        print(f"And {report.unlisted:,} more.")
+    name = printable(name)
     if not report.ok:
-        print(f"The {log} is not whole: {counted(len(report.problems), 'problem')}.")
-        return 1
-    if report.segments:
-        size = f"{counted(report.records, 'record')} in {counted(report.segments, 'segment')}"
-        print(f"The {log} is whole: {size}.")
+        print(f"The {name} is not whole: {counted(len(report.problems), 'problem')}.")
+    elif name.startswith("audit log") and not (report.segments or report.pruned):
+        print(f"There is no {name} yet, so there was nothing to verify.")
     else:
-        print(f"There is no {log} yet, so there was nothing to verify.")
-    return 0
+        size = counted(report.records, "record")
+        size += f" in {counted(report.segments, 'segment')}" if report.segments else ""
+        size += f", and {report.pruned:,} more pruned on the record" if report.pruned else ""
+        print(f"The {name} is whole{more}: {size}.")
+    if report.abandoned:
+        print(f"Records may be missing from {counted(report.abandoned, 'abandoned journal')}.")
+
+
+def _verify_log(args: argparse.Namespace, checkpoint: BinaryIO | None) -> tuple[Report, str]:
+    try:
+        config = options.config_if_any(args)
+    except ExeatError:
+        note("the configuration can't be read, so it is passed over")
+        config = None
+        del args.config
+    with open_log(options.broker_from(args, config), config) as log, shown("Verifying") as progress:
+        return log.verify(checkpoint, progress), log.name
+
+
+def _keys(given: str) -> PublicKeys:
+    if given.startswith(keyfiles.PREFIX):
+        return PublicKeys(keyfiles.parse_public_keys(os.fsencode(given), "--key"))
+    return PublicKeys(keyfiles.read_public_keys(Path(given)))

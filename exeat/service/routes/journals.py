@@ -1,5 +1,7 @@
 """Where sidecars ship their journals."""
 
+import logging
+
 from broker.proof.intake import receive
 from broker.proof.shipment import Receipt, Rejected, Shipment
 from broker.records import MAX_LINE
@@ -7,6 +9,8 @@ from exeat.service.errors import Conflict
 from exeat.service.principal import Principal
 from exeat.service.routing import SIDECARS, route
 from exeat.service.service import Service
+
+log = logging.getLogger(__name__)
 
 
 @route("POST", "/v1/sidecar/journal", to=SIDECARS, max_body=3 * MAX_LINE)  # as escaped in JSON
@@ -20,4 +24,6 @@ def ship(service: Service, who: Principal, body: Shipment) -> Receipt:
     try:
         return receive(service.archive, who.id, body)
     except Rejected as error:
+        service.metrics.add("journal_rejections_total", "Shipments refused for good.")
+        log.warning("a shipment from %r is rejected: %s", who.name, error.reason)
         raise Conflict(error.reason, error.hint) from None
