@@ -50,7 +50,8 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _row(credential: Credential) -> listing.Row:
-    row = credential.model_dump() | {"agent": credential.path}
+    row = credential.model_dump()
+    row["agent"] = credential.path
     for key in ("created_at", "expires_at"):
         row[key] = f"{datetime.fromtimestamp(row[key], UTC):%Y-%m-%dT%H:%M:%SZ}"
     return {name: row[name] for name in FIELDS}

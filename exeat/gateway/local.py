@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 
-from broker.keyring import CA, Keyring
+from broker.shared_keys import CA, SharedKeys
 from broker.stores.config import StoresConfig
 from broker.stores.opening import open_stores
 from exeat.gateway.registry import Registry
@@ -16,7 +16,7 @@ def local_registry() -> Iterator[Registry]:
     home = state_home()
     # The embedded stores, whatever `stores:` says: a sidecar with no broker charges those too.
     with closing(open_stores(StoresConfig(), home)) as stores:
-        keys = Keyring(home, home / "keys")
+        keys = SharedKeys(home)
         if not (keys.folder / f"{CA}.pem").exists():
             Authority.open(keys.folder, name=f"{CA}.pem")
         yield Registry(stores, home, lambda: keys.gateway_ca)
