@@ -7,11 +7,10 @@ It is about the configuration's project where there is a configuration, and all 
 import argparse
 from datetime import UTC, datetime
 
-from broker.approvals import Case, list_cases
+from broker.approvals import Case
 from exeat.cli import listing
 from exeat.cli.listing import Column, Row
-from exeat.cli.options import add_scope, scope
-from exeat.home import state_home
+from exeat.cli.options import add_broker, add_scope, office_from, project_from
 from exeat.terminal import note
 
 EXAMPLES = """\
@@ -29,11 +28,13 @@ FIELDS = (
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_scope(parser)
     listing.add_format(parser)
+    add_broker(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    project, _ = scope(args)
-    rows = map(row_of, list_cases(state_home(), project))
+    with office_from(args) as office:
+        project = project_from(args, office)
+        rows = map(row_of, office.cases(project))
     table = TABLE if project else (TABLE[0], listing.PROJECT, *TABLE[1:])
     if not listing.write(rows, args.format, FIELDS, table) and args.format == "table":
         others = f" in {project}; --all-projects shows the others" if project else ""

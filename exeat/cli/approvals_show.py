@@ -8,9 +8,9 @@ import argparse
 import base64
 import json
 
-from broker.approvals import Case, find_case
+from broker.approvals import Case
 from exeat.cli.approvals import row_of
-from exeat.home import state_home
+from exeat.cli.options import add_broker, office_from
 from exeat.terminal import counted, paint, printable
 
 EXAMPLES = """\
@@ -22,10 +22,13 @@ EXAMPLES = """\
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("id", metavar="ID", help="as `exeat approvals` lists it")
     parser.add_argument("--format", choices=("table", "jsonl"), default="table", type=str.lower)
+    add_broker(parser)
+    parser.set_defaults(project=None, all_projects=True)
 
 
 def run(args: argparse.Namespace) -> int:
-    case = find_case(state_home(), args.id)
+    with office_from(args) as office:
+        case = office.case(args.id)
     row = row_of(case)
     if args.format == "jsonl":
         body = {"body_base64": base64.b64encode(case.body).decode()}

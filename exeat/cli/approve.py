@@ -6,10 +6,7 @@ secrets, git refs and calls, with any body. The chain, the budget and the team's
 
 import argparse
 
-from broker.approvals import approve
-from exeat.cli.options import duration
-from exeat.home import state_home
-from exeat.launcher import launched_by
+from exeat.cli.options import add_broker, duration, office_from
 from exeat.terminal import printable
 from policies.units import format_duration
 
@@ -24,10 +21,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--for", dest="seconds", type=duration, default=0, metavar="TIME", help="default: once"
     )
+    add_broker(parser)
+    parser.set_defaults(project=None, all_projects=True)
 
 
 def run(args: argparse.Namespace) -> int:
-    case = approve(state_home(), args.id, by=launched_by(), seconds=args.seconds)
+    with office_from(args) as office:
+        case = office.approve(args.id, args.seconds)
     how = f"for {format_duration(args.seconds)}" if args.seconds else "once"
     print(printable(f"Approved {how}, for {case.agent}: {case.summary}"))
     if args.seconds:

@@ -8,12 +8,10 @@ import argparse
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict, fields
 
-from broker.accounts import Account, list_accounts
 from exeat.cli import listing
 from exeat.cli.listing import Column, Row
-from exeat.cli.options import add_scope, scope
-from exeat.home import state_home
-from exeat.revoked import Revocations
+from exeat.cli.options import add_broker, add_scope, office_from, project_from
+from exeat.office.terms import Standing
 from exeat.terminal import note
 from policies.budgets import COMPUTE_METERS, METERS, Budget, format_quantity
 from policies.units import format_size
@@ -22,30 +20,28 @@ EXAMPLES = """\
   exeat budget
   exeat budget --all-projects --format csv > spend.csv
 """
-FIELDS = (*(field.name for field in fields(Account)), "revoked")
+FIELDS = tuple(field.name for field in fields(Standing))
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_scope(parser)
     listing.add_format(parser)
+    add_broker(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    project, config = scope(args)
-    home = state_home()
-    revocations = Revocations(home)
-    rows = (
-        asdict(account)
-        | {"revoked": bool(revocations.covering(account.project, account.agent, account.issuer))}
-        for account in list_accounts(home, project, config.agents if config else None)
-    )
+    with office_from(args) as office:
+        project = project_from(args, office)
+        rows = map(asdict, office.accounts(project))
     table = TABLE if project else (listing.PROJECT, *TABLE)
     lines = _by_meter(rows) if args.format == "table" else rows
     if not listing.write(lines, args.format, FIELDS, table) and args.format == "table":
         if project:
             note(f"the project {project} has no accounts; --all-projects shows the others")
         else:
-            note(f"nothing has been spent yet in {home}; `exeat run` opens an agent's account")
+            note(
+                f"nothing has been spent yet in {office.place}; `exeat run` opens an agent's account"
+            )
     return 0
 
 

@@ -7,15 +7,10 @@ recorded, so it can't know whether the budget will last or where a name resolves
 import argparse
 from typing import Any
 
-from exeat.cli.options import add_identity, identity_from
-from exeat.config import load
-from exeat.home import state_home
-from exeat.inquiry import judge
-from exeat.rights import written
-from exeat.summary import for_the_operator
+from exeat.cli.options import add_broker, add_identity, office_from
+from exeat.office.terms import Inquiry
 from exeat.terminal import note, paint, printable
 from exeat.toolkit.tables import parse_moment
-from sidecar.explain import Particulars
 
 EXAMPLES = """\
   exeat check --agent reviewer GET https://api.github.com/repos/acme/app
@@ -44,37 +39,43 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--at", metavar="TIME", type=_moment, help="for embedded Rego that reads the clock")
     parser.add_argument("method", metavar="METHOD", help="such as GET; CONNECT for a tunnel")
     parser.add_argument("url", metavar="URL", help="https:// or http://; tcp:// or tls://")
+    add_broker(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    config = load(args.config)
-    for warning in config.warnings:
+    with office_from(args) as office:
+        inquiry = Inquiry(
+            acting=office.acting(args.agent, args.task, args.chain, args.key)[0],
+            method=args.method,
+            url=args.url,
+            secrets=tuple(args.secret),
+            push=tuple(args.push),
+            graphql=args.graphql,
+            mcp=tuple(args.mcp),
+            jsonrpc=tuple(args.jsonrpc),
+            trust=args.trust,
+            at=args.at,
+        )
+        verdict = office.check(inquiry)
+    for warning in verdict.warnings:
         note(f"warning: {warning}")
-    given = Particulars(
-        graphql=args.graphql, mcp=args.mcp, jsonrpc=args.jsonrpc, trust=args.trust, now=args.at
-    )
-    asked = {"secrets": args.secret, "push": args.push, "given": given}
-    identity = identity_from(args, config)
-    explanation = judge(config, state_home(), identity, args.method, args.url, **asked)
 
-    print(paint(printable(explanation.request), "bold"))
-    width = max((len(link.agent) for link in explanation.links), default=0)
-    for link in explanation.links:
+    print(paint(printable(verdict.request), "bold"))
+    width = max((len(link.agent) for link in verdict.links), default=0)
+    for link in verdict.links:
         mark = paint("yes", "green") if link.allow else paint("no ", "red")
-        print(f"  {mark}  {link.agent:<{width}}  {link.summary}")
+        print(f"  {mark}  {printable(f'{link.agent:<{width}}  {link.summary}')}")
         for place, rule in link.rules.items():
-            print(f"{'':<{width + 9}}{paint(printable(f'{place}: {written(rule)}'), 'dim')}")
-    if explanation.decision == "ask":
-        print(f"{paint('ask', 'yellow')}:", printable("; ".join(explanation.asks)))
-        return 1
-    if not (refusal := explanation.refusal):
+            print(f"{'':<{width + 9}}{paint(printable(f'{place}: {rule}'), 'dim')}")
+    if verdict.decision == "allow":
         print(paint("allow", "green"))
         return 0
-    print(
-        f"{paint('deny', 'red')} ({refusal.code.status} {refusal.code}):", printable(refusal.reason)
-    )
-    if refusal.hint:
-        print(f"  hint: {printable(for_the_operator(refusal.hint))}")
+    if verdict.decision == "ask":
+        print(f"{paint('ask', 'yellow')}:", printable("; ".join(verdict.asks)))
+        return 1
+    print(paint("deny", "red"), printable(f"({verdict.status} {verdict.code}): {verdict.reason}"))
+    if verdict.hint:
+        print(f"  hint: {printable(verdict.hint)}")
     return 1
 
 

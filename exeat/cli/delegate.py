@@ -1,13 +1,13 @@
-"""Sign a narrower chain for another holder's public key. No server is involved.
+"""Sign a narrower chain for another holder's public key, here or at a broker.
 
 The grant has an agent's keys, from --grant, from flags or from both. Asking for more than any
 ancestor has is an error. The chain is no secret: it is of no use without the holder's private key.
 """
 
 import argparse
+import json
 import os
 import sys
-import time
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -15,21 +15,13 @@ from typing import Any
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 
 from broker import keyfiles
-from broker.acts import record_act
-from broker.chains import Chain
-from broker.database import explained
-from broker.minting import check_delegation, extend
-from exeat.cli.options import add_identity, identity_from
-from exeat.config import Config, document, load
+from broker.chains import link_id
+from exeat.cli.options import add_broker, add_identity, office_from
+from exeat.config import document
 from exeat.config.problems import failure
-from exeat.home import state_home
-from exeat.launcher import launched_by
-from exeat.revoked import Revocations
-from exeat.spelling import suggest
+from exeat.office.terms import Delegation
 from exeat.terminal import note
-from exeat.trust import require_trusted
 from policies.errors import ExeatError
-from policies.grants import Grant
 from policies.units import parse_duration
 
 EXAMPLES = """\
@@ -54,34 +46,32 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     option("--ttl", metavar="DURATION", help="default: as long as the parent has left")
     option("--unverified", action="store_true", help="don't vouch for the holder's key")
     option("--out", type=Path, metavar="FILE", help="default: standard output")
+    add_broker(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    config, home = load(args.config), state_home()
-    require_trusted(config, home, named=args.config)
-    holder, asked, identity = _holder(args.holder), _asked(args), identity_from(args, config)
-    _check_replaceable(args.out)
-    now = time.time()
-    held = identity.hold(config, home, now)
-    parent = held.chain.links[-1].grant
-    ttl = _ttl(asked.pop("ttl", None))
-    grant = _grant(config, asked, parent)
+    with office_from(args, trusted=True) as office:
+        holder, asked = _holder(args.holder), _asked(args)
+        _check_replaceable(args.out)
+        acting, key = office.acting(args.agent, args.task, args.chain, args.key)
+        order = Delegation(
+            acting=acting,
+            name=args.name,
+            holder=keyfiles.public_text(holder),
+            ttl=_ttl(asked.pop("ttl", None)),
+            grant=asked,
+            unverified=args.unverified,
+        )
+        if key is None:
+            made = office.delegate(order)
+        else:
+            links = (*acting.links, *filter(None, [acting.task_link]))
+            made = office.register((*links, office.draft(order).signed(key, links[-1], holder)))
 
-    claimed = grant
-    if grant.allow[: len(parent.allow)] == parent.allow:  # inherited, so bounded as they were
-        claimed = grant.model_copy(update={"allow": grant.allow[len(parent.allow) :]})
-    check_delegation(held.chain, config.agents, args.name, claimed, ttl, now)
-    chain = extend(held, args.name, grant, ttl, now, holder, unverified=args.unverified)
-    if refusal := Revocations(home).refusal(chain, list(map(config.agent_path, config.agents))):
-        raise refusal
-
-    _record(home, chain)
-    if args.out:
-        args.out.write_text(keyfiles.chain_text(chain))
-    else:
-        sys.stdout.write(keyfiles.chain_text(chain))
-    until = datetime.fromtimestamp(chain.expires_at, UTC)
-    note(f"delegated {chain.path} until {until:%Y-%m-%d %H:%M} UTC, as the link {chain.id[:12]}")
+    content = {"version": keyfiles.CHAIN_FILE_VERSION, "links": made.links}
+    (args.out.write_text if args.out else sys.stdout.write)(json.dumps(content, indent=2) + "\n")
+    until, link = datetime.fromtimestamp(made.expires_at, UTC), link_id(made.links[-1])
+    note(f"delegated {made.path} until {until:%Y-%m-%d %H:%M} UTC, as the link {link[:12]}")
     return 0
 
 
@@ -146,17 +136,6 @@ def _ttl(value: object) -> int | None:
         raise ExeatError(f"ttl: {error}") from None
 
 
-def _grant(config: Config, asked: dict[str, Any], parent: Grant) -> Grant:
-    grant = config.grant_from(asked, parent)
-    if not (asked.get("allow") or asked.get("capabilities")):
-        raise ExeatError("this grant allows nothing", "add --allow, --capability or --grant")
-    for name in grant.secrets:
-        if name not in config.secrets:  # not repeated, since it may be a secret's value
-            hint = suggest(name, config.secrets, "secrets defined")
-            raise ExeatError("that is not the name of a secret in the configuration", hint)
-    return grant
-
-
 def _check_replaceable(out: Path | None) -> None:
     """A slip of the finger must not cost the key that lies beside the chain."""
     if out and out.is_file() and out.stat().st_size:
@@ -164,10 +143,3 @@ def _check_replaceable(out: Path | None) -> None:
             keyfiles.read_unverified_links(out)
         except ExeatError:
             raise ExeatError(f"{out} exists and is not a chain", "choose another --out") from None
-
-
-def _record(home: Path, chain: Chain) -> None:
-    record = {"issuer": chain.issuer, "project": chain.project, "agent": chain.path}
-    signed = {"task": chain.task, "chain": chain.id, "links": chain.tokens, "by": launched_by()}
-    with explained(f"record the delegation in {home}"):
-        record_act(home, "delegate", record | signed)

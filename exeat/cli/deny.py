@@ -2,9 +2,7 @@
 
 import argparse
 
-from broker.approvals import deny
-from exeat.home import state_home
-from exeat.launcher import launched_by
+from exeat.cli.options import add_broker, office_from
 from exeat.terminal import printable
 
 EXAMPLES = """\
@@ -15,10 +13,13 @@ EXAMPLES = """\
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("id", metavar="ID", help="as `exeat approvals` lists it")
     parser.add_argument("--reason", default="", metavar="TEXT", help="the agent is told this")
+    add_broker(parser)
+    parser.set_defaults(project=None, all_projects=True)
 
 
 def run(args: argparse.Namespace) -> int:
-    case = deny(state_home(), args.id, by=launched_by(), reason=args.reason)
+    with office_from(args) as office:
+        case = office.deny(args.id, args.reason)
     done = "Ended the approval" if case.until else "Denied"
     print(printable(f"{done}, for {case.agent}: {case.summary}"))
     return 0

@@ -2,17 +2,22 @@
 
 import argparse
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from exeat.config import Config, load
 from exeat.config.model import DEFAULT_FILE
+from exeat.home import state_home
 from exeat.identity import Identity
+from exeat.trust import require_trusted
 from policies.errors import ExeatError
 from policies.units import parse_duration
 
 if TYPE_CHECKING:
     from exeat.office.client import BrokerClient
+    from exeat.office.interface import Office
 
 
 def add_identity(parser: argparse.ArgumentParser) -> None:
@@ -73,16 +78,61 @@ def broker_from(args: argparse.Namespace, config: Config | None = None) -> "Brok
     if config is None and hasattr(args, "config"):
         try:
             config = config_if_any(args)
-        except ExeatError:
+        except ExeatError as error:
             # A broken file must not stand in the way of `exeat revoke --project NAME`.
             if not (url or getattr(args, "project", None) or getattr(args, "all_projects", None)):
-                raise
+                hint = "mend it, or pass --project NAME" if hasattr(args, "project") else ""
+                raise ExeatError(error.reason, error.hint or hint) from None
     link = config.broker if config else None
     if not (url := url or (link and link.url)):
         return None
     from exeat.office.logins import client_for
 
     return client_for(url, args.broker_ca, link)
+
+
+@contextmanager
+def office_from(args: argparse.Namespace, *, trusted: bool = False) -> Iterator["Office"]:
+    """A broker's if one is named, else that of the configuration's stores, else this machine's.
+
+    A command that has `--project` needs no configuration. With `trusted`, the file must be one
+    that no sandbox wrote.
+    """
+    if client := broker_from(args):
+        from exeat.office.remote import RemoteOffice
+
+        yield RemoteOffice(client)
+        return
+    home, config = state_home(), _own_config(args)
+    if config and (config.stores.postgres or config.service.keys):
+        from exeat.office.premises import own_office
+
+        with own_office(config, home) as office:
+            yield office
+        return
+    from exeat.office.books import HomeBooks
+    from exeat.office.local import LocalOffice
+    from exeat.service.principal import owner
+
+    if config and trusted:
+        require_trusted(config, home, config.named)
+    yield LocalOffice(HomeBooks(home), home, config, owner(config))
+
+
+def project_from(args: argparse.Namespace, office: "Office") -> str | None:
+    """None is all."""
+    return None if args.all_projects else args.project or office.project
+
+
+def _own_config(args: argparse.Namespace) -> Config | None:
+    if not hasattr(args, "project"):
+        return load(args.config)
+    if not (args.project or args.all_projects):
+        return scope(args)[1]
+    with suppress(ExeatError):  # it counts only for where it keeps things
+        config = config_if_any(args)
+        return config if config and (config.stores.postgres or config.service.keys) else None
+    return None
 
 
 def duration(text: str) -> int:

@@ -5,9 +5,7 @@ from datetime import UTC, datetime
 
 from exeat.cli import listing
 from exeat.cli.listing import Column
-from exeat.cli.options import add_scope, scope
-from exeat.home import state_home
-from exeat.revoked import Revocations
+from exeat.cli.options import add_broker, add_scope, office_from, project_from
 from exeat.terminal import note
 
 EXAMPLES = """\
@@ -27,10 +25,13 @@ TABLE = (
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_scope(parser)
     listing.add_format(parser)
+    add_broker(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    project, _ = scope(args)
+    with office_from(args) as office:
+        project = project_from(args, office)
+        listed = office.revocations(project)
     rows = (
         {
             "time": f"{datetime.fromtimestamp(each.time, UTC):%Y-%m-%dT%H:%M:%SZ}",
@@ -40,8 +41,7 @@ def run(args: argparse.Namespace) -> int:
             "link": each.subject if each.kind == "link" else None,
             "by": each.by,
         }
-        for each in Revocations(state_home()).all
-        if project in (None, each.project)
+        for each in listed
     )
     table = TABLE if project else (listing.PROJECT, *TABLE)
     if not listing.write(rows, args.format, FIELDS, table) and args.format == "table":

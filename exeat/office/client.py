@@ -95,7 +95,11 @@ class BrokerClient:
         self, method: str, path: str, body: object, query: Query
     ) -> urllib.request.Request:
         given = {name: value for name, value in query.items() if value is not None}
-        target = self.url + path + (f"?{urlencode(given, doseq=True)}" if given else "")
+        target = (
+            self.url
+            + path
+            + (f"?{urlencode(given, doseq=True, errors='replace')}" if given else "")
+        )
         request = urllib.request.Request(target, method=method, headers={"User-Agent": "exeat"})
         if token := (self._token() if callable(self._token) else self._token).strip():
             if not (token.isascii() and token.isprintable()):
@@ -103,7 +107,7 @@ class BrokerClient:
             request.add_header("Authorization", f"Bearer {token}")
         if body is not None:
             raw = isinstance(body, bytes)
-            request.data = body if isinstance(body, bytes) else to_json(body, by_alias=True)
+            request.data = body if isinstance(body, bytes) else _encoded(body)
             request.add_header("Content-Type", f"application/{'octet-stream' if raw else 'json'}")
         return request
 
@@ -148,6 +152,13 @@ def opener_for(
     if not direct:
         opener.add_handler(urllib.request.ProxyHandler())
     return opener
+
+
+def _encoded(body: object) -> bytes:
+    try:
+        return to_json(body, by_alias=True)
+    except ValueError:
+        raise ExeatError("an argument is not valid UTF-8") from None
 
 
 def _json(data: bytes) -> Any:

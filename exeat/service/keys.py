@@ -23,9 +23,11 @@ _KIND, _ID = "fleet", "keys"
 
 
 @contextmanager
-def shared_keys(config: Config | None, home: Path) -> Iterator[SharedKeys]:
-    """Those in `service.keys`, which must be there; or else the state folder's, made on demand."""
+def shared_keys(config: Config | None, home: Path, *, make: bool = False) -> Iterator[SharedKeys]:
+    """Those in `service.keys`, which must be there; or else the state folder's."""
     if not (config and (folder := config.service.keys)):
+        if make:
+            make_missing(private_folder(home) / "keys")
         yield SharedKeys(home)
         return
     if not (folder / "journal.pem").exists():

@@ -58,7 +58,10 @@ class Principal:
 
     def scope(self, *roles: Role) -> Scope:
         """The agents of the teams in which it has one of `roles`; with none named, any role."""
-        return scope_of(self.config, self.teams(*roles)) if self.config else NOTHING
+        teams = self.teams(*roles)
+        if self.config is None:
+            return Scope() if EVERY in teams else NOTHING
+        return scope_of(self.config, teams)
 
     def require(self, *roles: Role, team: str = EVERY) -> None:
         if not self.has(*roles, team=team):
@@ -72,7 +75,7 @@ class Principal:
 ANONYMOUS = Principal("anonymous", "anonymous")
 
 
-def owner(config: Config) -> Principal:
+def owner(config: Config | None) -> Principal:
     """Whoever can open the stores themselves, and so can do anything."""
     name, roles = launched_by(), {Role.ADMIN: frozenset([EVERY])}
     return Principal(name, "person", f"user:{name}", roles, Scope(), config=config)

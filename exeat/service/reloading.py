@@ -1,12 +1,13 @@
 """Putting a changed `exeat.yaml` in force."""
 
 import asyncio
+from contextlib import suppress
 from operator import attrgetter
 
 from exeat.config import Config
 from exeat.service.revisions import Rulebook
 from exeat.service.service import Service
-from policies.errors import ExeatError
+from policies.errors import ExeatError, Refusal
 
 _READ_AT_START = ("project", "stores", "service.listen", "service.url", "service.keys")
 
@@ -25,8 +26,11 @@ class Reloader:
                 raise ExeatError(f"{key} has changed", "start it again")
         if bool(config.service.tls) != bool(service.config.service.tls):
             raise ExeatError("service.tls has come or gone", "start it again")
-        if service.face == "broker":
-            await asyncio.to_thread(service.part(Rulebook).adopt, config)
+        while service.face == "broker":
+            with suppress(Refusal):  # a store's: the change must not be lost to an outage
+                await asyncio.to_thread(service.part(Rulebook).adopt, config)
+                break
+            await asyncio.sleep(1)
         service.config = config
         for callback in service.on_reload:
             callback()

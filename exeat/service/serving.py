@@ -19,7 +19,7 @@ from exeat.service.app import Api
 from exeat.service.authentication import Authenticator
 from exeat.service.credentials import first_admins
 from exeat.service.errors import Unavailable
-from exeat.service.keys import make_missing, shared_keys
+from exeat.service.keys import shared_keys
 from exeat.service.listening import Certificate, Site, bind, url_of
 from exeat.service.routing import Chore, Face, Lifespan, Route, declared
 from exeat.service.service import Service
@@ -84,12 +84,10 @@ async def serving(
 
 
 def _open(held: ExitStack, config: Config, home: Path, face: Face) -> Service:
-    keys = held.enter_context(shared_keys(config, home))
+    keys = held.enter_context(shared_keys(config, home, make=face == "broker"))
     if face == "broker":
         require_trusted(config, home, config.named)
         first_admins(config)  # so that a bad one shows now
-        if not config.service.keys:
-            make_missing(keys.folder)
     stores = held.enter_context(closing(open_stores(config.stores, home)))
     return Service(config, home, stores, keys, face)
 
