@@ -39,9 +39,8 @@ def run(args: argparse.Namespace) -> int:
         if project:
             note(f"the project {project} has no accounts; --all-projects shows the others")
         else:
-            note(
-                f"nothing has been spent yet in {office.place}; `exeat run` opens an agent's account"
-            )
+            hint = "`exeat run` opens an agent's account"
+            note(f"nothing has been spent yet in {office.place}; {hint}")
     return 0
 
 

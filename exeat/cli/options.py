@@ -119,6 +119,12 @@ def office_from(args: argparse.Namespace, *, trusted: bool = False) -> Iterator[
     yield LocalOffice(HomeBooks(home), home, config, owner(config))
 
 
+def required_broker(args: argparse.Namespace) -> "BrokerClient":
+    if not (client := broker_from(args)):
+        raise ExeatError("no broker is named", "add --broker URL, or set EXEAT_BROKER")
+    return client
+
+
 def project_from(args: argparse.Namespace, office: "Office") -> str | None:
     """None is all."""
     return None if args.all_projects else args.project or office.project

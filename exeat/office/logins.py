@@ -56,7 +56,7 @@ def client_for(
         if file := os.environ.get("EXEAT_TOKEN_FILE"):
             return read_file(Path(file), "token", MAX_TOKEN).decode("latin-1")
         if kept:
-            return _current_token(url)
+            return current_token(url)
         header = authorization(link.token if link else None)
         return header.get("Authorization", "").removeprefix("Bearer ")
 
@@ -86,7 +86,7 @@ def forget(url: str) -> bool:
     return existed
 
 
-def _current_token(url: str) -> str:
+def current_token(url: str) -> str:
     # A refresh token may be good only once, so two commands must not both spend it.
     folder = os.open(_path(url).parent, os.O_RDONLY)
     try:

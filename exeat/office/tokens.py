@@ -12,6 +12,7 @@ from pydantic import BaseModel, Field, model_validator
 
 from broker.stores.interface import Papers
 from exeat.config.access import EVERY, NamesOrEvery, Role, RoleName
+from exeat.office.client import BrokerClient, segment
 from exeat.service.errors import BadRequest, Conflict, Forbidden, NotFound, Unauthenticated
 from exeat.service.principal import Principal
 from exeat.spelling import suggest
@@ -85,6 +86,20 @@ def verify(papers: Papers, name: str, hashed: str) -> Stored:
                 raise Unauthenticated(f"the token {name} has expired", "ask for another")
             return found
     raise Unauthenticated("the token is not one of this broker's, or was revoked")
+
+
+class RemoteTokens:
+    def __init__(self, client: BrokerClient) -> None:
+        self._client = client
+
+    def all(self) -> list[TokenInfo]:
+        return self._client.get("/v1/tokens", list[TokenInfo])
+
+    def new(self, order: TokenOrder) -> NewToken:
+        return self._client.post("/v1/tokens", NewToken, order)
+
+    def revoke(self, name: str) -> TokenInfo:
+        return self._client.call("DELETE", f"/v1/tokens/{segment(name)}", TokenInfo)
 
 
 class Tokens:
