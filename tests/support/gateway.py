@@ -10,7 +10,9 @@ import re
 import socket
 import ssl
 import urllib.request
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 
 from urllib3.util.ssltransport import SSLTransport
@@ -67,7 +69,9 @@ def with_registry(project, work):
 
 def issue(project, agent, **order):
     config, order = load(project.file), Order(agent=agent, **order)
-    return with_registry(project, lambda registry: registry.issue(order, config, by="ops"))
+    with ThreadPoolExecutor(1) as thread:  # the test's own may be running an event loop
+        work = partial(Registry.issue, order=order, config=config, by="ops")
+        return thread.submit(with_registry, project, work).result()
 
 
 def revoke(project, id):
