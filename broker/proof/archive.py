@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import closing, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -85,21 +85,29 @@ class Archive:
 
     def record(self, act: str, members: Mapping[str, object]) -> None:
         """One of the broker's own acts. Returns once it is stored and signed."""
-        with self.shelf.editing(BROKER) as edit:
-            self.record_in(edit, act, [members])
+        with self.recording(act, [members]):
+            pass
 
-    def record_in(self, edit: Edit, act: str, each: Sequence[Mapping[str, object]]) -> None:
-        """As part of a transaction that has the broker's turn."""
+    @contextmanager
+    def recording(self, act: str, each: Sequence[Mapping[str, object]]) -> Iterator[Edit]:
+        """These records are stored together with the caller's edits, or neither is."""
         first = {"type": act, "time": self.clock()}
         bodies = [encode({**first, **members, **first}) for members in each]
         if any(len(body) > MAX_LINE - 100 for body in bodies):
             raise ExeatError(f"the record of this {act} is over {MAX_LINE:,} bytes")
-        entry, head = self._open_for_acts(edit)
-        if not head.position.records:
-            header = {"v": VERSION, "number": head.number, "writer": BROKER}
-            bodies.insert(0, encode(first | {"type": "segment"} | header))
-        data, end = seal(bodies, head.position)
-        self.advance(edit, entry, head._replace(position=end), data)
+        while True:
+            with self.shelf.editing(BROKER) as edit:
+                if (opened := self._open_for_acts(edit)) is None:
+                    self.register(edit, BROKER)
+                    continue  # committed before it has a file, which would else look like a stray
+                entry, head = opened
+                if not head.position.records:
+                    header = {"v": VERSION, "number": head.number, "writer": BROKER}
+                    bodies.insert(0, encode(first | {"type": "segment"} | header))
+                data, end = seal(bodies, head.position)
+                self.advance(edit, entry, head._replace(position=end), data)
+                yield edit
+                return
 
     def register(self, edit: Edit, writer: str, sidecar: str = "", part: int = 0) -> Entry:
         empty = Head(0, writer, "open", Position(), sidecar, part)
@@ -108,7 +116,8 @@ class Archive:
     def advance(self, edit: Edit, entry: Entry, head: Head, data: bytes = b"") -> Entry:
         return edit.advance(entry, head, self._sign(head), data)
 
-    def _open_for_acts(self, edit: Edit) -> tuple[Entry, Head]:
+    def _open_for_acts(self, edit: Edit) -> tuple[Entry, Head] | None:
+        """The broker's open segment, unless it is time for another."""
         entry = edit.latest(BROKER)
         if entry and entry.state == "open":
             head = self.keys.head(entry.token, entry.number)
@@ -119,8 +128,7 @@ class Archive:
                 return entry, head
             else:
                 self.advance(edit, entry, head._replace(state="closed"))
-        entry = self.register(edit, BROKER)
-        return entry, Head(entry.number, BROKER, "open", Position())
+        return None
 
     def _sign(self, head: Head) -> str:
         return sign_head(head, self.keys.signer(), self.clock())

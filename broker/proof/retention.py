@@ -116,8 +116,7 @@ def _prune(
     for entry, _, its in batch:
         totals.segments.add(entry.number, entry.number)
         totals.absorb(its)
-    with archive.shelf.editing(BROKER) as edit:
-        archive.record_in(edit, "prune", [about | members for members in totals.records()])
+    with archive.recording("prune", [about | members for members in totals.records()]) as edit:
         for entry, head, _ in batch:
             archive.advance(edit, entry, head._replace(state="pruned"))
 

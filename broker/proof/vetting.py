@@ -72,7 +72,7 @@ class _Decision(_Record):
     port: _Number
     path: str
     query: list[str]
-    secrets: list[_Secret]
+    secrets: list[_Secret | Literal["…"]]  # as a clipped list ends
     detail: dict[str, Any] | None
 
 

@@ -38,7 +38,7 @@ def run(args: argparse.Namespace) -> int:
     config = options.config_if_any(args)
     client = options.broker_from(args, config)
     if config and not client:  # or an agent could shorten `retention.keep`, and erase its tracks
-        require_trusted(config, state_home(), args.config and args.config.absolute())
+        require_trusted(config, state_home(), config.named)
     with open_log(client, config) as log, shown("Pruning") as progress:
         done = log.prune(order, launched_by(), progress)
     for finding in done.problems:
