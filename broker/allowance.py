@@ -6,6 +6,7 @@ import secrets
 import time
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
+from typing import NamedTuple
 
 from broker.blocks import Block
 from broker.leases import Granted, Payer, Renewal, Shortfall, TooFast, hour_of, resets_at
@@ -18,8 +19,17 @@ MIN_REQUESTS, MAX_REQUESTS = 16, 16 * 1024
 IDLE_TICKS = 4  # unused blocks go back after this many
 PATIENCE = 3.0  # seconds to wait for blocks held elsewhere: longer than they take to go idle
 RETRY = 0.05
+REST_TICKS = 240  # a lease that is unused for this many is closed
 
 type _Needs = Mapping[Block, int]
+type Renew = Callable[[Renewal], Awaitable[Mapping[str, Granted]]]
+
+
+class Reserve(NamedTuple):
+    """What is kept in hand even while idle, by a process whose ledger is far away."""
+
+    bytes: int
+    requests: int
 
 
 class BlockAllowance:
@@ -28,18 +38,24 @@ class BlockAllowance:
     def __init__(
         self,
         payer: Payer,
-        renew: Callable[[Renewal], Awaitable[Mapping[str, Granted]]],
+        renew: Renew,
         clock: Callable[[], float],
+        leasing: "set[BlockAllowance]",
+        reserve: Reserve | None = None,
     ) -> None:
+        """It is in `leasing` for as long as the ledger may have a lease of its."""
+        size, count = reserve or (MIN_BLOCK, MIN_REQUESTS)
         paced = {cap.meter for cap in payer.caps if cap.pace}
         self.payer = payer
-        self._bytes = Block(MIN_BLOCK, MAX_BLOCK, paced="bytes" in paced, queues=True)
-        self._sent = Block(MIN_BLOCK, MAX_BLOCK, paced=False, queues=True)
-        self._requests = Block(MIN_REQUESTS, MAX_REQUESTS, paced="requests" in paced, queues=False)
+        self._bytes = Block(size, MAX_BLOCK, paced="bytes" in paced, queues=True)
+        self._sent = Block(size, MAX_BLOCK, paced=False, queues=True)
+        self._requests = Block(count, MAX_REQUESTS, paced="requests" in paced, queues=False)
         self._blocks = {"bytes": self._bytes, "bytes_sent": self._sent, "requests": self._requests}
-        self._lease = secrets.token_hex(12)
+        self.lease = secrets.token_hex(12)
         self._ask_ledger = renew
         self._clock = clock
+        self._leasing = leasing
+        self._reserve = reserve
         self._hour = ""
         self._idle = 0
         self._too_fast: tuple[float, TooFast] | None = None  # believed until then
@@ -82,40 +98,70 @@ class BlockAllowance:
         blocks = self._blocks.values()
         busy = [block.tick() for block in blocks]
         self._idle = 0 if any(busy) else self._idle + 1
-        if self._idle >= IDLE_TICKS or self._hour != hour_of(self._clock()):
-            self._give_back()
-        return any(block.due for block in blocks)
+        idle = self._idle >= IDLE_TICKS and not self._reserve
+        if idle or self._hour != hour_of(self._clock()):
+            self.give_back()
+        return self._idle >= REST_TICKS or any(block.due for block in blocks)
+
+    def prefetch(self) -> None:
+        """So that the first request need not wait."""
+        self._refill = asyncio.create_task(self._refill_ahead({self._bytes: 1}))
 
     async def report(self) -> None:
         """Does nothing while another renewal is under way, which may be waiting for bandwidth."""
-        if not self._turn.locked() and any(block.due for block in self._blocks.values()):
+        if self._turn.locked():
+            return
+        if self._idle >= REST_TICKS:
+            await self.rest()
+        elif any(block.due for block in self._blocks.values()):
             async with self._turn:
                 await self._renew({}, {})
+
+    async def rest(self) -> None:
+        """Settle, and close the lease. Whoever spends after this opens another."""
+        async with self._turn:
+            if self not in self._leasing:
+                return
+            self.give_back()
+            # Apart, since a closing report whose reply was lost could not safely be sent again.
+            if any(block.due for block in self._blocks.values()):
+                await self._renew({}, {})
+            try:
+                await self._renew({}, {}, last=True)
+            finally:
+                self.start_over()
+
+    def start_over(self) -> None:
+        """Forget the lease and its blocks, as when the ledger has forfeited them."""
+        self.lease, self._hour, self._idle = secrets.token_hex(12), "", 0
+        for block in self._blocks.values():
+            block.clear()
+        self._leasing.discard(self)
 
     async def close(self) -> None:
         """Settle exactly. Nothing can be spent afterwards."""
         self._closed.set()
         async with self._turn:
-            self._give_back()
+            self.give_back()
             if self._hour or any(block.due for block in self._blocks.values()):
                 await self._renew({}, {}, last=True)
         if self._refill:
             await self._refill
 
-    def _give_back(self) -> None:
+    def give_back(self) -> None:
         for block in self._blocks.values():
             block.keep(0)
 
     def _running_low(self, block: Block) -> None:
         block.low = 0
         if self._refill is None or self._refill.done():
-            self._refill = asyncio.create_task(self._refill_ahead())
+            self._refill = asyncio.create_task(self._refill_ahead({}))
 
-    async def _refill_ahead(self) -> None:
+    async def _refill_ahead(self, later: _Needs) -> None:
         with suppress(Refusal):  # whoever empties the block asks again, and is told
             async with self._turn:
                 if not self._closed.is_set():
-                    await self._renew({}, {}, refill=True)
+                    await self._renew({}, later, refill=True)
 
     async def _obtain(self, now: _Needs, later: _Needs) -> None:
         """Return with `now` in the blocks, once the accounts could also cover `later`."""
@@ -153,17 +199,21 @@ class BlockAllowance:
     ) -> Shortfall | TooFast | None:
         hour = hour_of(self._clock())
         if hour != self._hour:
-            self._give_back()  # a block belongs to the windows in which it was reserved
+            self.give_back()  # a block belongs to the windows in which it was reserved
         needs = {**now, **later}
         claims = {
             meter: block.claim(needs.get(block, 0), at_once=block in now, refill=refill)
             for meter, block in self._blocks.items()
         }
-        granted = await self._ask_ledger(Renewal(self._lease, self.payer, hour, claims, last))
-        if wait := max(each.wait for each in granted.values()):
+        lease = self.lease
+        self._leasing.add(self)
+        granted = await self._ask_ledger(Renewal(lease, self.payer, hour, claims, last))
+        if wait := max((each.wait for each in granted.values()), default=0):
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._closed.wait(), wait)
                 raise Refusal(Code.SHUTTING_DOWN, "the sidecar is shutting down")
+        if lease != self.lease:  # it has started over meanwhile
+            return None
         for meter, block in self._blocks.items():
             block.accept(claims[meter], granted[meter])
         self._hour = hour

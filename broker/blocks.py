@@ -12,12 +12,16 @@ class Block:
     )
 
     def __init__(self, smallest: int, largest: int, *, paced: bool, queues: bool) -> None:
+        self._smallest, self._largest = smallest, largest
+        self._paced, self._queues = paced, queues
+        self.clear()
+
+    def clear(self) -> None:
+        """As at the start of a lease."""
         self.left = 0
         self.low = 0  # with less than this left, refill ahead
         self._ceiling = 0
-        self._smallest, self._largest = smallest, largest
-        self._paced, self._queues = paced, queues
-        self._want = smallest
+        self._want = self._smallest
         self._share = UNCAPPED
         self._agreed: tuple[int, int] | None = (0, 0)  # the ledger's spent and ceiling, if known
         self._reported = self._spent_at_tick = self._recent = 0

@@ -158,6 +158,9 @@ class Broker(Protocol):
     def allowance(self, chain: Chain) -> Allowance:
         """Ask once for each chain, and keep the result."""
 
+    async def release(self, chain: Chain) -> None:
+        """Its agent has ended: give back its blocks, and forget it. Never raises."""
+
     def tab(self, chain: Chain) -> Tab:
         """Ask once for each sandbox."""
 

@@ -105,6 +105,21 @@ def verify_presented(
     return chain
 
 
+def signer_of(
+    chain: Chain, issuers: Mapping[str, IssuerConfig], home: Path, now: float
+) -> Ed25519PublicKey:
+    """The trusted key that signed the first link."""
+    name = chain.issuer
+    local = name == LOCAL_ISSUER
+    for key in (
+        issuer_public_keys(home) if local else _keys(name, issuers[name], home, now, False, {})
+    ):
+        with suppress(UnknownIssuer):
+            verify_chain(chain.tokens[:1], {name: [key]}, 0)
+            return key
+    raise Refusal(Code.CHAIN_INVALID, f"the key that signed {chain.path} is no longer trusted")
+
+
 def _verify(
     tokens: Sequence[str], issuers: Mapping[str, IssuerConfig], home: Path, now: float
 ) -> Chain:

@@ -3,16 +3,17 @@
 import asyncio
 import logging
 import time
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import Self
 
 from broker.accounts import balances_of
-from broker.allowance import BlockAllowance
+from broker.allowances import Allowances
 from broker.approvals_config import ApprovalsConfig
 from broker.chains import Chain
+from broker.chores import Chores
 from broker.database import STORE_ERRORS, NewerFormat, explained, store_refusal
 from broker.interface import Allowance, Approval, Balance, Context, Petition, Recorder, Tab
 from broker.journal import SEGMENT_SIZE, Journal
@@ -23,7 +24,7 @@ from broker.records import encode
 from broker.revocations import open_revocations, read_revocations
 from broker.segments import Segment, Segments
 from broker.tabs import LeaseTab
-from broker.waiting import WaitingRoom
+from broker.waiting import LocalCases, WaitingRoom
 from broker.writers import Writer
 from policies.budgets import format_amount, format_cap
 from policies.errors import Code, ExeatError, Refusal
@@ -54,14 +55,13 @@ class LocalBroker:
         self._home = home.absolute()
         self._clock = clock
         self._segment_size = segment_size
-        self._allowances: dict[Payer, BlockAllowance] = {}
-        approvals = approvals or ApprovalsConfig()
-        self._room = WaitingRoom(self._home, approvals, secrets, self.revoked, clock)
+        self._allowances = Allowances(clock)
+        self._approvals = approvals or ApprovalsConfig()
         self._callbacks: list[Callable[[], None]] = []
         self._trusted_until = 0.0
         self._failing: set[str] = set()  # the ledger's methods whose last call failed
         self._forfeits_written: set[tuple[str, str]] = set()
-        self._stopping = asyncio.Event()
+        self._chores = Chores()
         self._ledger_thread = ThreadPoolExecutor(1, "ledger")
         self._journal_thread = ThreadPoolExecutor(1, "journal")
         self._revocation_thread = ThreadPoolExecutor(1, "revocations")
@@ -73,15 +73,12 @@ class LocalBroker:
             self._segments, first, self._journal_thread, self._clock, self._segment_size
         )
         self._recorders = Recorders(self._journal, self._writer.id, self._clock)
+        cases = LocalCases(self._home, self._writer.id)
+        self._room = WaitingRoom(cases, self._approvals, self.secrets, self.revoked, self._clock)
         await self._tidy()
-        self._chores = [
-            asyncio.create_task(self._every(TICK, self._journal.checkpoint)),
-            asyncio.create_task(self._every(TICK, self._report)),
-            asyncio.create_task(self._every(TICK, self._watch_revocations)),
-            asyncio.create_task(self._every(TICK, self._watch_approvals)),
-            asyncio.create_task(self._every(4 * TICK, self._tidy)),
-            asyncio.create_task(self._every(4 * TICK, self._tidy_approvals)),
-        ]
+        self._chores.every(TICK, self._journal.checkpoint, self._report)
+        self._chores.every(TICK, self._watch_revocations, self._room.look)
+        self._chores.every(4 * TICK, self._tidy, self._room.tidy)
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -93,16 +90,19 @@ class LocalBroker:
 
     def allowance(self, chain: Chain) -> Allowance:
         payer = Payer.of(chain)
-        if payer not in self._allowances:
-            self._allowances[payer] = BlockAllowance(payer, self._renew, self._clock)
-        return self._allowances[payer]
+        return self._allowances.get(payer) or self._allowances.add(payer, payer, self._renew)
+
+    async def release(self, chain: Chain) -> None:
+        if allowance := self._allowances.get(Payer.of(chain)):
+            with suppress(Refusal):  # it stays due
+                await allowance.rest()
 
     def tab(self, chain: Chain) -> Tab:
         return LeaseTab(Payer.of(chain), self._renew, self._journal.append, self._clock)
 
     async def remaining(self, chain: Chain) -> list[Balance]:
         payer = Payer.of(chain)
-        for allowance in list(self._allowances.values()):  # so that the last request shows
+        for allowance in list(self._allowances.leasing):  # so that the last request shows
             if allowance.payer[:2] == payer[:2]:
                 await allowance.report()
         try:
@@ -121,7 +121,7 @@ class LocalBroker:
         return self._journal.flushed(at_once)
 
     async def approval(self, petition: Petition) -> Approval:
-        return await self._room.approval(petition, self._writer.id)
+        return await self._room.approval(petition)
 
     def revoked(self, chain: Chain) -> bool:
         if time.monotonic() > self._trusted_until:
@@ -151,14 +151,9 @@ class LocalBroker:
         return first
 
     async def _close(self) -> None:
-        self._stopping.set()
-        await asyncio.gather(*self._chores, return_exceptions=True)
-        await self._room.close(self._writer.id)
-        for allowance in list(self._allowances.values()):
-            try:
-                await allowance.close()
-            except Refusal as refusal:
-                log.error("a block of budget is forfeited, because %s", refusal.reason)
+        await self._chores.stop()
+        await self._room.close()
+        await self._allowances.close()
         self._recorders.write_counts()
         await self._journal.close()
         await self._loop.run_in_executor(self._ledger_thread, self._stores.close)
@@ -166,16 +161,6 @@ class LocalBroker:
         self.secrets.close()
         for thread in (self._ledger_thread, self._journal_thread, self._revocation_thread):
             thread.shutdown(wait=False)
-
-    async def _every(self, seconds: float, chore: Callable[[], Awaitable[object]]) -> None:
-        while True:
-            with suppress(TimeoutError):
-                await asyncio.wait_for(self._stopping.wait(), seconds)
-                return
-            try:
-                await chore()
-            except Exception:
-                log.exception("the broker's %s failed, and will be tried again", chore.__name__)
 
     async def _in_ledger[*Args, T](self, work: Callable[[*Args], T], *args: *Args) -> T:
         try:
@@ -203,16 +188,9 @@ class LocalBroker:
         self._journal.append(encode(record | alert._asdict()))
 
     async def _report(self) -> None:
-        due = [allowance for allowance in self._allowances.values() if allowance.tick()]
-        for allowance in due:
+        for allowance in self._allowances.tick():
             with suppress(Refusal):  # it stays due
                 await allowance.report()
-
-    async def _watch_approvals(self) -> None:
-        await self._room.look(self._writer.id)
-
-    async def _tidy_approvals(self) -> None:
-        await self._room.tidy(self._writer.id)
 
     async def _watch_revocations(self) -> None:
         asked = time.monotonic()

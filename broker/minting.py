@@ -59,7 +59,25 @@ def mint_held(
     task: str | None = None,
     now: float | None = None,
 ) -> Held:
-    """The chain from the root of the tree down to `name`, and on to its `task` if there is one."""
+    """`mint_for` a fresh key."""
+    key = Ed25519PrivateKey.generate()
+    return Held(mint_for(key.public_key(), home, project, agents, name, task, now), key)
+
+
+def mint_for(
+    holder: Ed25519PublicKey,
+    home: Path,
+    project: str,
+    agents: Mapping[str, AgentConfig],
+    name: str,
+    task: str | None = None,
+    now: float | None = None,
+    until: int | None = None,
+) -> Chain:
+    """The chain from the root of the tree down to `name`, and on to its `task` if there is one.
+
+    The keys of all links but the last are thrown away. It lasts no longer than `until`.
+    """
     now = int(time.time() if now is None else now)
     if not 0 < len(project) <= MAX_PROJECT or re.search("[\ud800-\udfff]", project):
         reason = f"the project {project[:80]!r} must be 1 to {MAX_PROJECT} characters of UTF-8"
@@ -70,21 +88,25 @@ def mint_held(
         issuer,
         name=root,
         grant=grant,
-        holder=key.public_key(),
+        holder=key.public_key() if descendants or task is not None else holder,
         issued_at=now,
-        expires_at=now + ttl,
+        expires_at=now + ttl if until is None else min(now + ttl, until),
         issuer=LOCAL_ISSUER,
         project=project,
         vouches=[child for child, _, _ in descendants],
         unverified=agents[root].trust != "verified",
     )
-    held = Held(verify_chain([token], {LOCAL_ISSUER: [issuer.public_key()]}, now), key)
+    chain = verify_chain([token], {LOCAL_ISSUER: [issuer.public_key()]}, now)
     for child, grant, ttl in descendants:
-        held = extend(held, child, grant, ttl, now, unverified=agents[child].trust != "verified")
+        held, key = Held(chain, key), Ed25519PrivateKey.generate()
+        its = holder if child == name and task is None else key.public_key()
+        marked = agents[child].trust != "verified"
+        chain = extend(held, child, grant, ttl, now, its, unverified=marked)
     if task is None:
-        return held
+        return chain
     cap = agents[name].task_budget
-    return add_task(held, agents, task, Budget(**cap.model_dump()) if cap else None, now)
+    budget = Budget(**cap.model_dump()) if cap else None
+    return _task_link(Held(chain, key), agents, task, budget, now, holder)
 
 
 @overload
@@ -128,6 +150,18 @@ def add_task(
     held: Held, agents: Mapping[str, AgentConfig], task: str, budget: Budget | None, now: float
 ) -> Held:
     """A child with its parent's rights and an account of its own."""
+    key = Ed25519PrivateKey.generate()
+    return Held(_task_link(held, agents, task, budget, now, key.public_key()), key)
+
+
+def _task_link(
+    held: Held,
+    agents: Mapping[str, AgentConfig],
+    task: str,
+    budget: Budget | None,
+    now: float,
+    holder: Ed25519PublicKey,
+) -> Chain:
     chain, last = held.chain, held.chain.links[-1]
     _check_spelling(task, "a task id", "PROJ-123")
     if chain.task:
@@ -138,8 +172,7 @@ def add_task(
             f"choose another id, such as task-{task}",
         )
     grant = Grant(allow=last.grant.allow, secrets=last.grant.secrets, budget=budget)
-    key = Ed25519PrivateKey.generate()
-    return Held(_sign(held, task, grant, key.public_key(), now, last.expires_at, task=True), key)
+    return _sign(held, task, grant, holder, now, last.expires_at, task=True)
 
 
 def check_delegation(

@@ -29,6 +29,7 @@ class LeaseTab:
         self._journal = journal
         self._clock = clock
         self._lease = secrets.token_hex(12)
+        self._reported: dict[str, int] = {}  # a lease that starts anew is charged only the rest
 
     async def charge(self, totals: Mapping[str, int]) -> None:
         for granted in (await self._report(totals, last=False)).values():
@@ -52,6 +53,11 @@ class LeaseTab:
             log.error("the sandbox's last use was not charged, because %s", refusal.reason)
 
     async def _report(self, totals: Mapping[str, int], *, last: bool) -> Mapping[str, Granted]:
-        claims = {meter: Claim(total, ceiling=total, need=1) for meter, total in totals.items()}
+        claims = {
+            meter: Claim(total, total, min(total, self._reported.get(meter, 0)), need=1)
+            for meter, total in totals.items()
+        }
         hour = hour_of(self._clock())
-        return await self._renew(Renewal(self._lease, self._payer, hour, claims, last))
+        granted = await self._renew(Renewal(self._lease, self._payer, hour, claims, last))
+        self._reported |= {meter: claim.spent for meter, claim in claims.items()}
+        return granted

@@ -4,7 +4,8 @@ import os
 import re
 import site
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import fields
 from pathlib import Path
 
 from exeat.config import Config, load
@@ -15,7 +16,9 @@ from exeat.profiles import Profile
 from exeat.runtimes.base import Mount, SandboxSpec
 from exeat.runtimes.view import SYSTEM_FOLDERS
 from exeat.trust import governing_paths, once_writable
+from policies.config import Token
 from policies.errors import ExeatError
+from policies.model import Model
 from tokenizer.vault.settings import VAULT_VARIABLES, vault_files
 
 # How to talk to the user, and which installation of a tool they chose.
@@ -23,6 +26,10 @@ PASSED_VARIABLES = re.compile(
     r"TERM|COLORTERM|NO_COLOR|FORCE_COLOR|LANG|LANGUAGE|LC_(ALL|COLLATE|CTYPE|MESSAGES|NUMERIC|TIME)"
     r"|TZ|CI|EDITOR|VISUAL|PAGER"
     r"|VIRTUAL_ENV|CONDA_PREFIX|JAVA_HOME|GOROOT|PYENV_VERSION|RBENV_VERSION|RUSTUP_TOOLCHAIN"
+)
+BROKER_VARIABLES = (
+    *("EXEAT_TOKEN", "EXEAT_TOKEN_FILE"),
+    *("EXEAT_ADMIN_TOKEN_FILE", "EXEAT_ADMIN_TOKEN_SHA256"),
 )
 _PACKAGES = ("exeat", "sidecar", "broker", "tokenizer", "policies")
 _KERNEL_FOLDERS = (Path("/proc"), Path("/sys"), Path("/dev"))
@@ -91,7 +98,8 @@ def sandbox_variables(
     for what, secret in config.sources.items():
         if secret.source_variable:
             sources[secret.source_variable] = what
-    sources |= {token.env: "the policy's token" for token in config.policy.tokens if token.env}
+    sources |= {token.env: what for what, token in _tokens(config) if token.env}
+    sources |= dict.fromkeys(BROKER_VARIABLES, "a token for the broker")
     variables = {
         name: value
         for name, value in environ.items()
@@ -123,22 +131,51 @@ def sandbox_variables(
 def _secret_paths(config: Config, home: Path, environ: Mapping[str, str]) -> dict[Path, str]:
     paths = {home: "exeat's state (EXEAT_HOME)"}
     paths |= dict.fromkeys(vault_files(environ), "a credential for Vault")
-    secrets = list(config.sources.items())
+    secrets, configs = list(config.sources.items()), [config]
     if config.path != DEFAULT_FILE.absolute() and os.path.isfile(DEFAULT_FILE):
         # This run doesn't use the folder's own configuration, but its secrets are still secrets.
         try:
-            own = load(DEFAULT_FILE).sources
+            configs.append(own := load(DEFAULT_FILE))
         except ExeatError:
             reason = f"{DEFAULT_FILE} can't be loaded, and may name secrets that must be hidden"
             raise ExeatError(reason, "correct it, or move it aside") from None
-        secrets += [(n, s) for n, s in own.items() if os.path.isfile(s.source_file or "")]
+        secrets += [(n, s) for n, s in own.sources.items() if os.path.isfile(s.source_file or "")]
     for what, secret in secrets:
         if secret.source_file:
             paths[secret.source_file] = f"the source of {what}"
-    for token in config.policy.tokens:
-        if token.file:
-            paths[token.file] = "the policy's token"
+    for each in configs:
+        present = (lambda path: True) if each is config else os.path.exists
+        paths |= {path: what for what, path in _private_files(each) if present(path)}
+    for name in BROKER_VARIABLES:
+        if name.endswith("_FILE") and environ.get(name):
+            paths[Path(environ[name]).absolute()] = "a token for the broker"
     return paths
+
+
+def _private_files(config: Config) -> Iterator[tuple[str, Path]]:
+    yield from ((what, token.file) for what, token in _tokens(config) if token.file)
+    for name in ("service", "gateway"):
+        if tls := getattr(config, name).tls:
+            yield f"{name}.tls.key_file", tls.key_file
+    if config.service.keys:
+        yield "the broker's keys", config.service.keys
+
+
+def _tokens(config: Config) -> Iterator[tuple[str, Token]]:
+    """Wherever in the configuration one is named, so that a new section can't be forgotten."""
+    yield from (("the policy's token", token) for token in config.policy.tokens)
+    ahead = [(each.name, getattr(config, each.name)) for each in fields(Config)]
+    ahead = [each for each in ahead if each[0] not in ("policy", "agents", "secrets")]
+    for key, value in ahead:  # grows
+        if isinstance(value, Token):
+            yield key, value
+        elif isinstance(value, str) and key.startswith("stores.") and key.endswith("password"):
+            yield key, Token.model_validate(dict([value.split(":", 1)]))
+        elif isinstance(value, Model | dict):
+            members = value if isinstance(value, dict) else vars(value)
+            ahead += [(f"{key}.{name}", each) for name, each in members.items()]
+        elif isinstance(value, tuple):
+            ahead += [(key, each) for each in value]
 
 
 def _is_project(folder: Path, environ: Mapping[str, str]) -> bool:

@@ -60,4 +60,8 @@ class LocalBacking:
 
 
 def backing_for(config: Config, home: Path) -> Backing:
+    if config.broker:
+        from exeat.fleet.backing import RemoteBacking
+
+        return RemoteBacking(config, home)
     return LocalBacking(home)

@@ -21,6 +21,10 @@ class Identity(ABC):
     task: str | None
     renewable: bool
     """Whether holding it again gives a later expiry."""
+    launched_by: str | None = None
+    """Once it is held, if a broker or `exeat bind` has said who."""
+    once = False
+    """Set before it is held, so that no change at a broker gives it a later expiry."""
 
     @staticmethod
     def of(
@@ -30,12 +34,16 @@ class Identity(ABC):
         chain: Path | None = None,
         key: Path | None = None,
     ) -> "Identity":
-        if chain is None:
-            if key is not None:
-                raise ExeatError("--key is the key of a chain's holder", "add --chain FILE")
-            return _Configured(config.choose_agent(agent), task)
-        if agent is not None:
+        if chain is None and key is not None:
+            raise ExeatError("--key is the key of a chain's holder", "add --chain FILE")
+        if chain is not None and agent is not None:
             raise ExeatError("--agent and --chain each say who is acting", "give only one")
+        if config.broker:
+            from exeat.fleet.identities import at_broker
+
+            return at_broker(config, agent, task, chain, key)
+        if chain is None:
+            return _Configured(config.choose_agent(agent), task)
         return _Presented(config, chain, key, task)
 
     @property
@@ -69,6 +77,13 @@ def admit(links: list[str], config: Config, home: Path, now: float) -> Chain:
     return chain if confirmed else chain.unverified()
 
 
+def name_of(chain: Chain, depth: int) -> str:
+    """For the first `depth` links: a folder's name that no other agent can have."""
+    path = chain.paths[depth - 1]
+    digest = hashlib.sha256(f"{chain.issuer}:{path}".encode()).hexdigest()
+    return f"{path.rpartition('/')[2]}@{digest[:16]}"
+
+
 class _Configured(Identity):
     renewable = True
 
@@ -98,9 +113,7 @@ class _Presented(Identity):
     def name(self) -> str:
         """A sandbox's home goes by it, so it is given only to the holder of the key."""
         chain = (self._held or self._prove(self._config, state_home(), time.time())).chain
-        path = chain.paths[len(self._links) - 1]
-        digest = hashlib.sha256(f"{chain.issuer}:{path}".encode()).hexdigest()
-        return f"{path.rpartition('/')[2]}@{digest[:16]}"
+        return name_of(chain, len(self._links))
 
     def hold(self, config: Config, home: Path, now: float | None = None) -> Held:
         now = time.time() if now is None else now

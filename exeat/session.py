@@ -47,7 +47,7 @@ class Session:
         self.placeholders = caller.placeholders
         root = Member(caller, held, configured=identity.name if identity.renewable else None)
         self.family = Family(root, station.config, station.sidecar, station.broker)
-        self._identity = identity
+        self.identity = identity
         self._renews = renew
         self._held_at = time.time()
         self._failing = False
@@ -125,10 +125,13 @@ class Session:
             self.family.end(child)
         root.ended.set()
         self.sidecar.dismiss(callers)
+        if not any(each.identity is self.identity for each in self.station.sessions.values()):
+            release = self.station.broker.release
+            await asyncio.gather(*(release(caller.chain) for caller in callers))
 
     def standing(self) -> str:
         if self._is_gone(self.config):
-            return f"it no longer has the agent {self._identity.name}, so every request is refused"
+            return f"it no longer has the agent {self.identity.name}, so every request is refused"
         return f"serving {self.chain.path} under policy {self.station.policy.revision}"
 
     def refusal_summary(self) -> str:
@@ -139,7 +142,7 @@ class Session:
     # What the station calls, to keep the chain in step with the clock and the configuration.
 
     def is_due(self, now: float) -> bool:
-        if not self._identity.renewable:  # it stops working when its issuer's key is withdrawn
+        if not self.identity.renewable:  # it stops working when its issuer's key is withdrawn
             return now >= self._held_at + ISSUER_CHECK
         halfway = (self._held_at + self.chain.expires_at) / 2
         return self._renews and not self._barred and now >= halfway
@@ -164,9 +167,11 @@ class Session:
         """The chain under `config`. It blocks."""
         try:
             if not self._is_gone(config):
-                return self._above_floor(self._identity.hold(config, self.home), config)
+                return self._above_floor(self.identity.hold(config, self.home), config)
+            if config.broker:  # which alone can sign
+                return Held(self.chain.ended(time.time()), self.family.root.held.key)
             agents = self._with_no_rights()
-            name, task = self._identity.name, self.chain.task
+            name, task = self.identity.name, self.chain.task
             return mint_held(self.home, config.project, agents, name, task)
         except ExeatError as error:
             if not or_end:
@@ -179,7 +184,7 @@ class Session:
         self._held_at = time.time()
 
     def _is_gone(self, config: Config) -> bool:
-        return self._identity.renewable and self._identity.name not in config.agents
+        return self.identity.renewable and self.identity.name not in config.agents
 
     def _above_floor(self, held: Held, config: Config) -> Held:
         """Cut off, with no error: a reload that failed would leave the old rights in force."""

@@ -3,7 +3,7 @@
 import asyncio
 import os
 import time
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Self
@@ -47,8 +47,8 @@ class Station:
         backing: Backing,
         broker: Broker,
         engine: EngineName,
+        authority: Authority,
     ) -> None:
-        authority = Authority.open(home / "keys")
         self.config = config
         self.policy = policy
         self.home = home
@@ -56,20 +56,25 @@ class Station:
         self.broker = broker
         self.ca_pem = authority.certificate_pem
         self.sessions: dict[Caller, Session] = {}
+        self.on_switch: list[Callable[[], None]] = []
+        """Called after each reload, whether a file or a broker brought it."""
         self.sidecar = Sidecar(broker, policy, authority, config.upstream, config.limits, engine)
         self.sidecar.set_desk(self._answer)
         self._switching = asyncio.Lock()
 
     @classmethod
     @asynccontextmanager
-    async def open(cls, config: Config, *, engine: EngineName = "auto") -> AsyncIterator[Self]:
+    async def open(
+        cls, config: Config, *, engine: EngineName = "auto", authority: Authority | None = None
+    ) -> AsyncIterator[Self]:
         """On the way out, open requests are cut off, and the ledger and journal are settled."""
         home = state_home()
         backing = backing_for(config, home)
         config, policy = backing.admit(config)
         _warn(*policy.warnings, *config.warnings)
         async with backing.broker(config) as broker:
-            station = cls(config, policy, home, backing, broker, engine)
+            authority = authority or Authority.open(home / "keys")
+            station = cls(config, policy, home, backing, broker, engine, authority)
             chores = [*map(asyncio.create_task, (backing.follow(station), station._keep_renewed()))]
             try:
                 yield station
@@ -123,12 +128,14 @@ class Station:
         chain = held.chain
         if placement:
             isolation, profile = placement.isolation, placement.label
-        require_floor(self.config, chain, isolation, SANDBOX)
-        stand_ins, who = Placeholders(self.broker.secrets), launched_by or this_user()
+        stand_ins = Placeholders(self.broker.secrets)
+        who = identity.launched_by or launched_by or this_user()
         caller = Caller(sandbox or os.urandom(6).hex(), chain, stand_ins, who, runtime)
         caller.isolation, caller.profile = isolation, profile
         session = self.sessions[caller] = Session(self, identity, held, caller, renew)
         try:
+            require_floor(self.config, chain, isolation, SANDBOX)
+            self.broker.allowance(chain)  # a broker that is far away is asked for a block now
             _warn(*await stand_ins.issue(sorted(chain.secrets), placeholders))
         except BaseException:
             await session.end()
@@ -165,6 +172,8 @@ class Station:
                     _warn(*await session.placeholders.issue([name]))
                 except ExeatError as error:
                     _warn(str(error))
+        for callback in self.on_switch:
+            callback()
 
     def record(self, act: str, members: Mapping[str, object]) -> None:
         """Put what this process did in its journal. `broker.flushed` waits for it."""
@@ -183,7 +192,8 @@ class Station:
                     await session.renew()
 
     async def _answer(self, caller: Caller, request: Request, prefix: Prefix) -> Answer:
-        for session in self.sessions.values():
+        own = self.sessions.get(caller)
+        for session in (own,) if own else self.sessions.values():
             if caller in session.family:
                 return await answer(session.family, caller, request, prefix)
         raise Refusal(Code.CHAIN_EXPIRED, f"{caller.chain.path} has been ended")

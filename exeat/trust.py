@@ -105,6 +105,7 @@ def governing_paths(config: Config) -> list[Path]:
     """The files and folders that decide what a sandbox may do."""
     proxy = config.upstream.proxy
     paths = [config.path, *config.policy.paths, config.upstream.ca_file, proxy and proxy.ca_file]
+    paths += [config.broker.ca_file if config.broker else None]
     paths += [path for issuer in config.issuers.values() for path in issuer.files]
     return [path.absolute() for path in paths if path]
 

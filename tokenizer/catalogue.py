@@ -26,6 +26,7 @@ SOURCES = {
     "vault-lease": "tokenizer.vault.sources:LeaseSource",
     "sealed": "tokenizer.sealed_source:SealedSource",
 }
+AT_BROKER = "broker"  # the source of every secret, as a joined sidecar sees it. No file may name it
 
 
 @cache
@@ -50,5 +51,6 @@ def kind_named(name: str) -> Any:
 
 @cache
 def source_named(scheme: str) -> "type[Source]":
-    source: type[Source] = resolve_name(SOURCES[scheme])
+    path = "tokenizer.sources:BrokerSource" if scheme == AT_BROKER else SOURCES[scheme]
+    source: type[Source] = resolve_name(path)
     return source

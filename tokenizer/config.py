@@ -22,7 +22,7 @@ from pydantic import (
 
 from policies.hosts import Endpoint, HostPattern
 from policies.model import ONE_OR_MANY, Model, Seconds
-from tokenizer.catalogue import SOURCES, kind_named, source_named
+from tokenizer.catalogue import AT_BROKER, SOURCES, kind_named, source_named
 from tokenizer.context import Context, Holder
 from tokenizer.draft import Draft
 from tokenizer.material import Material
@@ -55,6 +55,8 @@ _NOT_FOR_SECRETS = re.compile(
 
 def _source(text: str, info: ValidationInfo) -> str:
     kind, _, rest = (part.strip() for part in text.partition(":"))
+    if kind == AT_BROKER and (info.context or {}).get("described"):
+        return text
     if kind not in SOURCES or not rest or not rest.isprintable():
         raise ValueError(
             "a source says where the secret is kept, and is never the secret itself; "

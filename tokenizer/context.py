@@ -2,9 +2,10 @@
 
 import threading
 from collections.abc import Awaitable, Callable, Hashable, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from policies.grants import Grant
 from tokenizer.material import Material
@@ -30,6 +31,16 @@ class Holder:
     links: tuple[str, ...] = field(default=(), repr=False)  # its chain, for a broker to check
 
 
+class Shelf(Protocol):
+    """Where the processes that share a refresh token keep its newest. Every method blocks."""
+
+    def turn(self, name: str) -> AbstractContextManager[None]: ...
+
+    def read(self, name: str) -> bytes | None: ...
+
+    def write(self, name: str, data: bytes) -> None: ...
+
+
 @dataclass(slots=True, eq=False)
 class Surroundings:
     """The same for all of a store's secrets, until a reload changes `sections`."""
@@ -37,6 +48,7 @@ class Surroundings:
     environ: Mapping[str, str] = field(repr=False)
     home: Path | None = None  # the state folder
     sections: Mapping[str, Any] = field(default_factory=dict)  # `vault:` and `tokenizer:`
+    shelf: Shelf | None = None  # in place of the state folder
     _shared: dict[Hashable, Any] = field(default_factory=dict, repr=False)
     _lock: threading.RLock = field(default_factory=threading.RLock, repr=False)
 

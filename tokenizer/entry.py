@@ -28,7 +28,7 @@ USE_UNTIL = 9 / 10  # of a derived token's lifetime, so that it does not expire 
 SOONEST = 0.1  # seconds between reads
 
 OUTAGES = frozenset(
-    {Code.VAULT_UNREACHABLE, Code.VAULT_TIMEOUT, Code.VAULT_SEALED}
+    {Code.VAULT_UNREACHABLE, Code.VAULT_TIMEOUT, Code.VAULT_SEALED, Code.BROKER_UNREACHABLE}
     | {Code.DNS_FAILED, Code.UPSTREAM_UNREACHABLE, Code.UPSTREAM_TIMEOUT, Code.UPSTREAM_CLOSED}
 )
 
@@ -46,6 +46,7 @@ class Entry:
     ) -> None:
         self.secret: Secret | None = None
         self.expires = self.last_used = 0.0
+        self.ends = math.inf  # when the value itself stops working, however fresh it is
         self.holders: set[Holder] = set()
         self.closed = False
         self.deriving: Future[Material | Refusal] | None = None
@@ -122,7 +123,8 @@ class Entry:
         finally:  # a token outlasts an outage of its endpoint, while its source still answers
             if read == self._read and not self.closed:
                 stale = self._clock() + STALE_REFRESHES * self._config.refresh
-                self.expires = min(stale, began + read_lasts, self._made_expires)
+                self.ends = min(began + read_lasts, self._made_expires)
+                self.expires = min(stale, self.ends)
         if self.expires <= self._clock():
             raise unavailable("it has expired")
         return min(read_lasts * RENEW_AT, self._remake_at - self._clock())

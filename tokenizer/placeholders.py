@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 
 from policies.errors import ExeatError, Refusal
 from policies.hosts import Endpoint
+from tokenizer.catalogue import AT_BROKER
 from tokenizer.config import SecretConfig, Shape
 from tokenizer.context import Holder
 from tokenizer.finder import Finder, Found, Header
@@ -56,8 +57,8 @@ class Placeholders:
         """
         new = {name: self._config(name) for name in names if name not in self._placeholders}
         self._check_variables(new)
-        if given := {name: text for name, text in (given or {}).items() if name in new}:
-            check_given(self._placeholders | given)
+        if chosen := {name: text for name, text in (given or {}).items() if name in new}:
+            check_given(self._placeholders | chosen)
         outcomes = await asyncio.gather(*map(self._try_to_read, new))
         issued, warnings = {}, []
         for (name, config), outcome in zip(new.items(), outcomes, strict=True):
@@ -73,7 +74,7 @@ class Placeholders:
                 )
             else:
                 raise ExeatError(f"{outcome.reason} [{_shown(config.shown_source)}]", outcome.hint)
-        self._placeholders = issued | given | self._placeholders  # another call may have come first
+        self._placeholders = issued | chosen | self._placeholders  # another call may have won
         self._configs |= new
         self._finder = self._new_finder()
         return warnings
@@ -144,6 +145,8 @@ class Placeholders:
 def _shown(source: str) -> str:
     """`env:$TOKEN`, expanded by a shell or a template, is the secret itself."""
     kind, _, rest = source.partition(":")
+    if kind == AT_BROKER:
+        return "at the broker"
     if looks_like_a_token(rest.rpartition("/")[2].encode()):
         return f"its {kind}: source looks like a token, and is not shown"
     return source

@@ -50,6 +50,10 @@ class Secret:
         pieces = [piece for text in self._hidden for piece in scrubbable(text)]
         return tuple(dict.fromkeys([self._value, *pieces] if self._value else pieces))
 
+    def reveal_fields(self) -> dict[str, tuple[bytes, bool]]:
+        """For a broker to pass on: each, and whether to scrub it. Not what it was made from."""
+        return {name: (value, value in self._hidden) for name, value in self._fields.items()}
+
     def __repr__(self) -> str:
         return f"<Secret {self.name}: redacted>"
 

@@ -93,6 +93,19 @@ class VariableSource(Source):
         return Material(os.fsencode(environ[self.locator]))
 
 
+class BrokerSource(Source):
+    """All that is known of it here is whether each agent has its own value."""
+
+    SHARED, SCOPED = "shared", "scoped"
+
+    @classmethod
+    def is_scoped(cls, locator: str) -> bool:
+        return locator == cls.SCOPED
+
+    def read(self) -> Material:
+        raise unavailable("only the broker can read it")
+
+
 class FileSource(Source):
     @classmethod
     def check(cls, locator: str, folder: Path) -> str:

@@ -15,7 +15,7 @@ from typing import Any
 
 from policies.errors import Code, Refusal
 from tokenizer.config import SecretConfig
-from tokenizer.context import AsyncPost, Context, Holder, Surroundings
+from tokenizer.context import AsyncPost, Context, Holder, Shelf, Surroundings
 from tokenizer.entry import IDLE_SECONDS, OUTAGES, Entry
 from tokenizer.scrub import Scrubber
 from tokenizer.secret import Secret, unavailable
@@ -37,10 +37,11 @@ class SecretStore:
         *,
         home: Path | None = None,
         sections: Mapping[str, Any] | None = None,
+        shelf: Shelf | None = None,
     ) -> None:
         self.scrubber = Scrubber()
         self.configs: Mapping[str, SecretConfig] = dict(configs)
-        self.surroundings = Surroundings(environ, home, sections or {})
+        self.surroundings = Surroundings(environ, home, sections or {}, shelf)
         self.post: AsyncPost = _no_network
         self._clock = clock
         self._own: dict[str, SecretConfig] = {}
@@ -73,6 +74,10 @@ class SecretStore:
                 reason = f"secret {name} is unavailable: {fault.reason}"
                 raise Refusal(fault.code, reason, fault.hint)
 
+    def lifetime(self, name: str, holder: Holder | None = None) -> float:
+        """Seconds for which what `get` has just given will work, if nobody withdraws it."""
+        return self._entry(name, holder).ends - self._clock()
+
     async def own(self, name: str, config: SecretConfig) -> Secret:
         """A secret of the sidecar's own, which is not among `configs`. No agent can name it."""
         name = f"({name})"
@@ -95,7 +100,8 @@ class SecretStore:
         kept = {n for n, c in configs.items() if n in old and c.recipe == old[n].recipe}
         kept |= self._own.keys()
         if sections is not None and sections != before.sections:
-            self.surroundings, kept = Surroundings(before.environ, before.home, sections), set()
+            self.surroundings = Surroundings(before.environ, before.home, sections, before.shelf)
+            kept = set()
         self.configs = dict(configs)
         self._drop(lambda name: name not in kept)
 

@@ -44,8 +44,8 @@ class Catalogue:
         own: Mapping[str, Capability] | None = None,
         registries: RegistriesConfig | None = None,
     ) -> None:
-        self._own = own or {}
-        self._registries: dict[str, Sequence[Registry]] = {
+        self.own = own or {}
+        self.registries: dict[str, Sequence[Registry]] = {
             name: listed for name, listed in registries or () if listed
         }
 
@@ -72,7 +72,7 @@ class Catalogue:
         return client_variables(
             {
                 name: [each for each in listed if each.is_named_by(grants)]
-                for name, listed in self._registries.items()
+                for name, listed in self.registries.items()
             }
         )
 
@@ -90,25 +90,25 @@ class Catalogue:
         return parts
 
     def _find(self, name: str) -> Capability:
-        if name in self._own:
-            return self._own[name]
+        if name in self.own:
+            return self.own[name]
         if name in CLIENTS:
             rules = (rule for registry in self._of(name) for rule in registry.rules(name))
             return Capability(allow=tuple(rules))
         if name in shipped():
             return Capability.model_validate(shipped()[name])
-        hint = suggest(name, names(self._own), "capabilities")
+        hint = suggest(name, names(self.own), "capabilities")
         raise ExeatError(f"there is no capability {name!r}", hint)
 
     def _of(self, name: str) -> Sequence[Registry]:
-        if name not in self._registries:
+        if name not in self.registries:
             from exeat.capabilities.clients import discover
 
-            self._registries[name] = discover(name)
-        if not self._registries[name]:
+            self.registries[name] = discover(name)
+        if not self.registries[name]:
             raise NoRegistry(
                 f"{name} grants nothing: no {CLIENTS[name]} outside the folders that sandboxes "
                 "write names a registry",
                 f"install {CLIENTS[name]}, or write registries: {{{name}: URL}}",
             )
-        return self._registries[name]
+        return self.registries[name]

@@ -16,10 +16,11 @@ from typing import TYPE_CHECKING
 
 from exeat.admission import sandbox_spec, sandbox_variables
 from exeat.cli.options import add_identity, identity_from
-from exeat.config import Config, load
+from exeat.config import Config
 from exeat.config.model import DEFAULT_FILE
 from exeat.cost.warden import Warden
 from exeat.desk import inside
+from exeat.fleet.link import own_config
 from exeat.home import state_home
 from exeat.identity import Identity
 from exeat.placement import Placement, place
@@ -95,7 +96,12 @@ def launch(args: argparse.Namespace, configuration: Callable[[argparse.Namespace
         raise ExeatError("there is no command to run", "put it last: exeat run … -- bash")
     config, home = configuration(args), state_home()
     require_trusted(config, home, named=args.config)
+    if config.broker:
+        from exeat.fleet.charter import joined
+
+        config = joined(config, home)
     identity = identity_from(args, config)
+    identity.once = True
     variables = sandbox_variables(config, args.env, os.environ)
     chain = identity.hold(config, home).chain
     placement = place(
@@ -162,13 +168,14 @@ async def _serve(
 
 
 def _configuration(args: argparse.Namespace) -> Config:
-    if not (args.allow or args.config or args.agent or args.chain or os.path.lexists(DEFAULT_FILE)):
+    named = args.allow or args.config or args.agent or args.chain or os.environ.get("EXEAT_BROKER")
+    if not (named or os.path.lexists(DEFAULT_FILE)):
         raise ExeatError(
             f"there is no {DEFAULT_FILE} here",
             "write one with `exeat init`, name yours with -c FILE, or do without: --allow HOST",
         )
     if not args.allow:
-        return load(args.config or DEFAULT_FILE)
+        return own_config(args.config)
     if args.config or args.agent or args.chain:
         raise ExeatError(
             "--allow stands in for a configuration, so it can't go with --agent or -c",

@@ -11,7 +11,7 @@ from pydantic import Field, field_validator
 from policies.model import ONE_OR_MANY
 from tokenizer.config import SecretConfig
 from tokenizer.context import Context, Surroundings
-from tokenizer.kinds.rotation import Keeper, Kept
+from tokenizer.kinds.rotation import FolderShelf, Keeper, Kept
 from tokenizer.kinds.token_endpoint import Url, call_with_form, lifetime_in, token_in
 from tokenizer.material import Material
 from tokenizer.secret import unavailable
@@ -63,10 +63,10 @@ class OAuth2(SecretConfig):
     def _refresh(
         self, first: str, headers: dict[str, str], form: dict[str, str], context: Context
     ) -> Material:
-        home = context.surroundings.home
-        if home is None:
+        home, shelf = context.surroundings.home, context.surroundings.shelf
+        if not (shelf := shelf or (FolderShelf(home) if home else None)):
             raise unavailable("a refresh token needs a state folder to be kept in")
-        keeper = context.surroundings.shared(_keepers).setdefault(first, Keeper(home, first))
+        keeper = context.surroundings.shared(_keepers).setdefault(first, Keeper(shelf, first))
         request = repr((self.token_url, sorted(form.items())))
         with keeper.turn() as kept:
             now = time.time()

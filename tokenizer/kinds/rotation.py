@@ -1,7 +1,8 @@
 """Keeping a refresh token that the server replaces each time it is used (RFC 9700, 4.14.2).
 
-The newest is kept in the state folder, encrypted under the one that the source gives. Using a
-replaced token can revoke the whole grant, so processes take turns, and share the access token too.
+The newest is kept in the state folder or a broker's stores, encrypted under the one that the source
+gives. Using a replaced token can revoke the whole grant, so processes take turns, and share the
+access token too.
 """
 
 import fcntl
@@ -13,6 +14,7 @@ from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
+from tokenizer.context import Shelf
 from tokenizer.secret import unavailable
 
 VERSION = 1
@@ -30,24 +32,52 @@ class Kept:
     expires_at: float = 0
 
 
-class Keeper:
-    """`first` is the source's token. A new one there starts a new file."""
+class FolderShelf:
+    def __init__(self, home: Path) -> None:
+        self._home, self._folder = home, home / FOLDER
 
-    def __init__(self, home: Path, first: str) -> None:
+    @contextmanager
+    def turn(self, name: str) -> Iterator[None]:
+        self._home.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self._folder.mkdir(mode=0o700, exist_ok=True)
+        with (self._folder / f"{name}.lock").open("a") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            yield
+
+    def read(self, name: str) -> bytes | None:
+        try:
+            return (self._folder / name).read_bytes()
+        except FileNotFoundError:
+            return None
+
+    def write(self, name: str, data: bytes) -> None:
+        draft = self._folder / f"{name}.new"
+        with open(draft, "wb", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(self._folder / name)
+        folder = os.open(self._folder, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
+
+
+class Keeper:
+    """`first` is the source's token. A new one there starts a new record."""
+
+    def __init__(self, shelf: Shelf, first: str) -> None:
         self._first = first
-        self._home = home
+        self._shelf = shelf
         self._key = hmac.digest(first.encode(), b"exeat refresh token key", "sha256")
-        name = hmac.digest(first.encode(), b"exeat refresh token name", "sha256").hex()[:32]
-        self._path = home / FOLDER / name
+        self._name = hmac.digest(first.encode(), b"exeat refresh token name", "sha256").hex()[:32]
         self._unsaved: Kept | None = None
 
     @contextmanager
     def turn(self) -> Iterator[Kept]:
         try:
-            self._home.mkdir(mode=0o700, parents=True, exist_ok=True)
-            self._path.parent.mkdir(mode=0o700, exist_ok=True)
-            with self._path.with_suffix(".lock").open("a") as lock:
-                fcntl.flock(lock, fcntl.LOCK_EX)
+            with self._shelf.turn(self._name):
                 kept = self._unsaved or self._load()
                 self.save(kept)  # a token is spent only if its successor is likely to be saved
                 yield kept
@@ -61,26 +91,14 @@ class Keeper:
         self._unsaved = kept
         version, nonce = bytes([VERSION]), os.urandom(_NONCE)
         sealed = AESGCM(self._key).encrypt(nonce, json.dumps(asdict(kept)).encode(), version)
-        draft = self._path.with_suffix(".new")
-        with open(draft, "wb", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
-            file.write(version + nonce + sealed)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(self._path)
-        folder = os.open(self._path.parent, os.O_RDONLY)
-        try:
-            os.fsync(folder)
-        finally:
-            os.close(folder)
+        self._shelf.write(self._name, version + nonce + sealed)
         self._unsaved = None
 
     def _load(self) -> Kept:
         from cryptography.exceptions import InvalidTag
         from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
-        try:
-            data = self._path.read_bytes()
-        except FileNotFoundError:
+        if (data := self._shelf.read(self._name)) is None:
             return Kept(self._first)
         version, nonce, sealed = data[:1], data[1 : 1 + _NONCE], data[1 + _NONCE :]
         if version > bytes([VERSION]):

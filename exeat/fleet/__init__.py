@@ -1,0 +1,1 @@
+"""Joining a fleet: what a sidecar takes from the broker, and what the broker keeps for it."""
