@@ -19,7 +19,7 @@ MAX_BATCH = 1000
 MAX_BLOCK = 2**40
 MAX_NAMES = 2000  # PostgreSQL indexes no key much longer
 MAX_SKEW = 300  # seconds by which a writer's clock may be off, around the turn of an hour
-KEEP_CLOSED = 86400  # seconds for which a last renewal is known if it comes again
+KEEP_CLOSED = 7200  # seconds for which a closed lease is known; by then a copy's hour is refused
 
 
 class Tenure(NamedTuple):

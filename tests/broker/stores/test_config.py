@@ -2,6 +2,9 @@ import pytest
 from pydantic import ValidationError
 
 from broker.stores.config import StoresConfig, read_password
+from exeat.config.loader import load
+from policies.errors import ExeatError
+from tests.support.programs import ROOT
 
 BOTH = {"redis": "redis://redis.test", "postgres": "postgresql://exeat@db.test/exeat"}
 
@@ -31,3 +34,14 @@ def test_a_password_file_is_beside_the_configuration(tmp_path):
     section = BOTH | {"redis": {"url": "redis://redis.test", "password": "file:secret"}}
     config = StoresConfig.model_validate(section, context={"folder": tmp_path})
     assert read_password(config.redis.password, "Redis") == "a b "
+
+
+def test_the_example_in_the_docs_loads_and_a_password_in_it_is_not_shown(tmp_path):
+    example = (ROOT / "docs/stores.md").read_text().split("```yaml")[1].split("```")[0]
+    file = tmp_path / "exeat.yaml"
+    file.write_text(f"version: 1{example}")
+    assert load(file).stores.postgres.ca_file == tmp_path / "internal-ca.pem"
+    file.write_text(f"version: 1{example}".replace("exeat@", "exeat:hunter2@"))
+    with pytest.raises(ExeatError, match="must not hold a password") as refused:
+        load(file)
+    assert "hunter2" not in str(refused.value)

@@ -1,8 +1,10 @@
 """A fleet's stores while real servers die, forget and go back in time."""
 
+import itertools
 import queue
 import random
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, suppress
 
@@ -47,6 +49,7 @@ def test_a_redis_that_lost_data_opens_nothing(fleet, servers, how):
     wait_until(fleet.healthy, "the stores")
     assert fleet.ledger.balances(payer(bytes=8000))[0].left == 8000
     assert ask(fleet, writer, "two", take=9000).ceiling == 1000
+    assert ask(fleet, writer, spent=8000).ceiling == 8000  # no old cell hides under the new stamp
     assert [each.subject for each in fleet.revocations.current()[1]] == ["other"]
     assert fleet.approvals.file(case(writer, 2), 5) is None
 
@@ -120,12 +123,14 @@ def test_an_outage_refuses_forfeits_nobody_and_heals(fleet, servers, clock, name
 
 def test_racing_replicas_never_overdraw_whatever_befalls_the_servers(servers, opened):
     limit, calm, totals = 200_000, threading.Event(), [0] * 8
+    give_up = time.monotonic() + 90
     replicas = [opened(servers.config) for _ in range(3)]
 
     def spend(n, writer):
         """Spends all that it is given, in small blocks until the faults are over."""
         mine = payer(f"lead/a{n}", bytes=limit)
-        for serial in range(1, 10**6):
+        for serial in itertools.count(1):
+            assert time.monotonic() < give_up, "the budget is neither spent nor free"
             take = 5000 if calm.is_set() else 1
             with suppress(Unavailable):
                 claim = {"spent": totals[n], "take": take, "want": 0, "serial": serial}

@@ -1,16 +1,20 @@
 """One contract, on the embedded ledger and on a fleet's."""
 
+import itertools
+import random
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, suppress
+from dataclasses import replace
 
 import pytest
 
+from broker.allowance import BlockAllowance
 from broker.database import open_database
 from broker.leases import UNCAPPED
 from broker.ledger import MIGRATIONS, Ledger
 from broker.scope import Scope
 from broker.stores.config import StoresConfig
-from broker.stores.errors import BadClaim, Lapsed
+from broker.stores.errors import BadClaim, Lapsed, Unavailable
 from broker.writers import Writer
 from policies.errors import ExeatError
 from tests.support.brokers import agents
@@ -87,6 +91,28 @@ def test_hostile_claims_change_nothing(stores, clock):
     with pytest.raises(Lapsed):
         ask(stores, "0" * 16)
     assert stores.ledger.books() == before
+
+
+async def test_a_real_allowance_settles_exactly_though_replies_are_lost(stores, clock):
+    writer, dice, serials, spent = join(stores), random.Random(3), itertools.count(1), 0
+
+    async def renew(sent):
+        [answer] = stores.ledger.renew(writer, [replace(sent, serial=next(serials))])
+        assert answer.refusal is None
+        if dice.random() < 0.3 and not sent.last:
+            raise Unavailable("the network", "the reply was lost")
+        return answer.granted
+
+    allowance = BlockAllowance(payer(bytes="1GB", per="total"), renew, clock, set())
+    for _ in range(60):
+        clock.now += dice.choice([1, 1, 2000])
+        with suppress(Unavailable):
+            await allowance.spend_waiting(size := dice.randint(1, 300_000), 0)
+            spent += size
+            if allowance.tick():
+                await allowance.report()
+    await allowance.close()
+    assert standing(stores) == (spent, 0)
 
 
 def test_large_counts_are_exact_and_never_wrap(stores):

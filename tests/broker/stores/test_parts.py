@@ -43,7 +43,7 @@ def test_with_a_broken_log_a_no_takes_effect_and_a_yes_does_not(stores, monkeypa
     writer = join(stores)
     stores.approvals.file(case(writer), 5)
     ask(stores, writer)
-    monkeypatch.setattr(stores.archive, "record_in", full)
+    monkeypatch.setattr(stores.archive, "recording", full)
     for act in (
         lambda: stores.revocations.revoke("acme", "other", by="ops"),
         lambda: stores.revocations.unrevoke("acme", "other", by="ops"),
