@@ -21,7 +21,8 @@ from exeat.office.books import Agents
 MAX_CHAINS = 2000  # of the latest delegated and the latest used, searched for a link's id
 
 _DELEGATED = (
-    "SELECT detail FROM search_acts WHERE act = 'delegate' AND project = ? ORDER BY seq DESC"
+    "SELECT issuer, agent, detail FROM search_acts"
+    " WHERE act = 'delegate' AND project = ? ORDER BY seq DESC"
 )
 _USED = "SELECT issuer, agent, segment, at FROM search_contexts WHERE project = ? ORDER BY seq DESC"
 
@@ -75,7 +76,8 @@ class StoreBooks:
         with suppress(Behind):
             log.refresh(patience=2)
         acts, used = log.read(latest)
-        yield from (json.loads(detail) for (detail,) in acts)
+        for issuer, agent, detail in acts:
+            yield json.loads(detail) | {"issuer": issuer, "agent": agent}
         for _, _, number, offset in used:
             if entry := archive.segment(number):
                 yield from map(json.loads, islice(archive.lines(entry, offset), 1))

@@ -17,7 +17,8 @@ from exeat.service.principal import ANONYMOUS, Principal
 from exeat.service.service import Service
 from exeat.service.sessions import cookie_name, signed_in
 
-MAX_FAILURES = 60  # from one address in a minute
+MAX_FAILURES = 60  # from one address, in one window
+WINDOW = 60
 MAX_REMEMBERED = 100_000
 THREADS = 8
 
@@ -25,7 +26,7 @@ THREADS = 8
 class Authenticator:
     def __init__(self, service: Service) -> None:
         self._service = service
-        self._minute = 0
+        self._window = 0
         self._failures: Counter[str | None] = Counter()
         self._known: OrderedDict[str, None] = OrderedDict()
         # Apart, so that a provider or an API server that hangs holds up only its own callers.
@@ -56,8 +57,8 @@ class Authenticator:
         What has worked before is still checked past the limit. Behind a load balancer all callers
         have one address, and a stranger must not be able to lock the fleet out.
         """
-        if (minute := int(time.monotonic() // 60)) != self._minute:
-            self._minute, self._failures = minute, Counter()
+        if (window := int(time.monotonic() // WINDOW)) != self._window:
+            self._window, self._failures = window, Counter()
         key = digest(secret)
         if self._failures[request.remote] >= MAX_FAILURES and key not in self._known:
             raise TooMany("too many sign-ins from this address have failed", "wait a minute")

@@ -237,3 +237,25 @@ class InProcess(Fleet):
         self.project.write(self._whole(config))
         reloading = Reloader(self.service).reload(load(self.project.file))
         asyncio.run_coroutine_threadsafe(reloading, self.loop).result(60)
+
+
+TWO_TEAMS = {
+    "secrets": {
+        name: {"source": f"env:{name.upper()}_KEY", "hosts": f"{name}.test"}
+        for name in ("shop", "lake")
+    },
+    "agents": {
+        "web": {"allow": ["shop.test"], "secrets": ["shop"], "budget": {"bytes": "5MB"}},
+        "tests": {
+            "parent": "web",
+            "allow": [{"host": "shop.test", "methods": ["GET"]}],
+            "budget": {"bytes": "1MB"},
+        },
+        "data": {"allow": ["lake.test"], "secrets": ["lake"], "budget": {"bytes": "9MB"}},
+    },
+    "teams": {"web": {"agents": ["web"]}, "data": {"agents": ["data"]}},
+    "identities": [
+        {"tokens": ["web-*"], "agents": ["web"]},
+        {"tokens": ["any-*"], "agents": "*", "gateway": True},
+    ],
+}
