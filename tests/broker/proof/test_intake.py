@@ -39,13 +39,13 @@ def test_a_repeated_roll_or_close_changes_nothing(archive, pen):
     assert [entry.state for entry in archive.segments()] == ["closed", "closed"]
 
 
-@pytest.mark.parametrize("offset", [0, None])
-def test_a_rewrite_or_a_fork_is_refused(archive, pen, offset):
+def test_a_rewrite_or_a_fork_is_refused(archive, pen):
     forger = Pen(archive, writer=pen.writer).requests("/x")
-    forger.sent = len(forger.data)
-    assert forger.sent == pen.sent
-    with pytest.raises(Rejected, match=r"not the records|does not follow"):
-        receive(archive, "ci", forger.write(forger.decision("/y")).shipment(offset))
+    assert len(forger.data) == pen.sent
+    with pytest.raises(Rejected, match="not the records that the broker holds"):
+        forger.ship()
+    with pytest.raises(Rejected, match="record 5 of part 1 does not follow"):
+        receive(archive, "ci", forger.write(forger.decision("/y")).shipment(pen.sent))
     assert paths(archive) == ["/a"]
 
 
