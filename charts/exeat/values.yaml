@@ -55,7 +55,7 @@ tls:
   existingSecret: ""
   # That Secret's ca.crt, for the API server. Or have it injected, by webhook.annotations.
   caBundle: ""
-  # Further names on the broker's and the gateway's certificates.
+  # Further names on the broker's certificate.
   extraNames: []
 
 broker:

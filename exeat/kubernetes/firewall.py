@@ -27,7 +27,10 @@ table inet exeat {{
     }}
     chain output {{
         type filter hook output priority 0; policy drop;
+        meta skuid {user} tcp sport {admin} ct mark set 1
         meta skuid {user} accept
+        # While the sidecar restarts, its open port must not become a workload's way out.
+        tcp sport {admin} tcp flags & (syn | rst) == 0 ct mark != 1 drop
         # Before any rule on connection state: conntrack remembers the sidecar's flows, and a
         # workload that took over the source port of one would pass for it.
         meta skuid != {user} goto workload
@@ -39,8 +42,6 @@ table inet exeat {{
     }}
     chain workload {{
         tcp dport {admin} ct direction original reject with tcp reset
-        # While the sidecar restarts, its open port must not become the workload's.
-        tcp sport {admin} drop
         oif lo accept
         ip daddr 127.0.0.1 ct status dnat accept
         ct direction reply ct state established accept

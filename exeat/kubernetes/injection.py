@@ -26,6 +26,7 @@ def inject(pod: Json, config: Config, *, keep_placeholders: bool = False) -> Jso
     pod = copy.deepcopy(pod)
     plan, spec, settings = plan_for(pod, config), pod["spec"], config.kubernetes
     placeholders = plan.placeholders(placeholders_in(spec) if keep_placeholders else {})
+    earlier = {each["name"]: each for each in items(spec, "initContainers")}
     _strip(pod)
     _withhold_api_token(spec)
     for container in workloads(spec):
@@ -33,6 +34,8 @@ def inject(pod: Json, config: Config, *, keep_placeholders: bool = False) -> Jso
     refuse_hazards(pod, settings)
 
     added = additions.containers(spec, plan, placeholders, settings)
+    for container in added:
+        _keep_cluster_defaults(container, earlier.get(container["name"], {}))
     spec["initContainers"] = [*added, *items(spec, "initContainers")]
     spec["volumes"] = [*items(spec, "volumes"), *additions.volumes(settings)]
     pod["metadata"]["labels"] = part(pod, "metadata", "labels") | {layout.MODE: plan.mode}
@@ -80,6 +83,16 @@ def _strip(pod: Json) -> None:
         if taken and not marked:  # it is the user's own, and would vanish without a word
             raise ExeatError(f"the name {taken[0]}, in {key}, is exeat's", "choose another")
         spec[key] = [each for each in items(spec, key) if each["name"] not in ours]
+
+
+def _keep_cluster_defaults(container: Json, earlier: Json) -> None:
+    """LimitRange and AlwaysPullImages set these between our two calls, and then insist on them."""
+    if earlier.get("imagePullPolicy") == "Always":
+        container["imagePullPolicy"] = "Always"
+    for kind in ("requests", "limits"):
+        for name, amount in part(earlier, "resources", kind).items():
+            if "/" not in name:  # with a slash it is a device
+                container["resources"].setdefault(kind, {}).setdefault(name, amount)
 
 
 def _withhold_api_token(spec: Json) -> None:

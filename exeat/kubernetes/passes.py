@@ -39,6 +39,8 @@ class Passes:
         issued, now = await self._ask(terms.CREDENTIAL_PATH, order, PodCredential), time.time()
         self._live = {password: end for password, end in self._live.items() if end > now}
         self._live[issued.password] = now + issued.seconds
+        if self.password is None:
+            note(f"serving {order['agent']}")
         self.password, self._due = issued.password, now + issued.seconds / 2
 
     async def keep_fresh(self, order: Json) -> None:

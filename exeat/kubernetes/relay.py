@@ -35,6 +35,7 @@ class Relay:
         self._address = address
         self._tls = tls
         self._passes = passes
+        self._said = ""
 
     async def accept(self, reader: StreamReader, writer: StreamWriter) -> None:
         self.connections += 1
@@ -55,7 +56,10 @@ class Relay:
         try:
             replies, gateway = await asyncio.wait_for(opening, CONNECT_SECONDS)
         except OSError as error:
-            reason = f"can't reach the gateway: {error or 'it did not answer'}"
+            reason = f"can't reach the gateway: {str(error) or 'it did not answer'}"
+            if self._said != reason:  # a client hides the body of a refused CONNECT
+                note(reason)
+            self._said = reason
             return writer.write(_refusal(Code.UPSTREAM_UNREACHABLE, reason))
         gateway.write(with_credential(head, self._passes.password))
         sending = asyncio.create_task(_send(reader, gateway))

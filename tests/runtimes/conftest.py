@@ -4,17 +4,21 @@ import subprocess
 import tempfile
 from importlib import import_module
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from exeat.runtimes.base import Feature
 from exeat.runtimes.registry import find_runtime, runtime_names
 from tests.support.ca import Ca
+from tests.support.kubernetes import Cluster, pod
+from tests.support.networks import NODE
 from tests.support.programs import program
 from tests.support.rootfs import root_file_system
-from tests.support.stage import Stage
+from tests.support.stage import TOKEN, Stage
 
 PROGRAMS = {"bubblewrap": "bwrap", "oci": "podman", "gvisor": "runsc"}
+POD = "kubernetes"
 
 
 class Ground(Stage):
@@ -62,10 +66,54 @@ class Ground(Stage):
         assert found == f"{line}\n", found or process.stderr.read()
 
 
-@pytest.fixture(scope="module", params=[name for name in runtime_names() if name != "none"])
+class PodGround(Ground):
+    """The sandbox is a pod that the webhook injected, and the project's state is the broker's."""
+
+    def __init__(self):
+        super().__init__("none")
+        self.runtime = SimpleNamespace(name=POD, supports={Feature.CAPTURE})
+        self.cluster = self.enter_context(Cluster())
+
+    def site(self, host):
+        server = self.cluster.site(host)
+        server.url = self.allow(host, server.port, addresses=[f"{NODE}/32"])
+        return server
+
+    def start(self, script, *options):
+        """Once. `options` are dropped: they would mount the host's files, which is refused."""
+        self.configure()
+        config = {key: self.project.config[key] for key in ("secrets", "agents")}
+        hosts = dict.fromkeys(self.project.config["upstream"]["hosts"], NODE)
+        config["upstream"] = {"ca_file": "upstream.pem", "hosts": hosts}
+        config["identities"] = [{"service_accounts": "agents/default", "agents": "client"}]
+        files = {"upstream.pem": self.cluster.ca.file.read_text()}
+        for name, secret in self.secrets.items():
+            files[name] = Path(secret["source"].removeprefix("file:")).read_text()
+            config["secrets"][name] = secret | {"source": f"file:{name}"}
+            config["agents"]["client"]["secrets"].append(name)
+        config["secrets"]["token"]["shape"] = {"prefix": "ghp_"}
+        self.cluster.add("Secret", "real", "exeat", stringData={"REAL_TOKEN": TOKEN})
+        broker = {"envFromSecrets": ["real"]}
+        self.cluster.install({"config": config, "files": files, "broker": broker})
+        self.project.home = self.cluster.broker_home
+        command = ["bash", "-c", script.replace("$", "$$")]
+        stored = self.cluster.create(pod("client", container={"command": command}))
+        running = self.enter_context(self.cluster.run(stored))
+        pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+        return running.start("agent", **pipes).process
+
+
+@pytest.fixture(scope="module", params=[*(name for name in runtime_names() if name != "none"), POD])
 def ground(request):
-    with Ground(request.param) as ground:
+    with PodGround() if request.param == POD else Ground(request.param) as ground:
         yield ground
+
+
+@pytest.fixture
+def launched(ground):
+    """For what `exeat run` does as a launcher."""
+    if ground.runtime.name == POD:
+        pytest.skip("for a pod, this is the kubelet's part")
 
 
 @pytest.fixture

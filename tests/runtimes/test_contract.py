@@ -1,4 +1,7 @@
-"""What every runtime but `none` promises. Starts are few, since a VM may boot under emulation."""
+"""What every runtime but `none` promises, and a Kubernetes pod too.
+
+Starts are few, since a VM may boot under emulation.
+"""
 
 import os
 import pty
@@ -15,6 +18,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from exeat.kubernetes.layout import STATE_FOLDER, TOKEN_FILE
 from exeat.runtimes.base import Feature
 from tests.support.outside import Outside
 from tests.support.programs import wait_until
@@ -82,6 +86,7 @@ def tour(ground):
             "variables": "env; grep -aho 'ghp_[A-Za-z0-9]*' /proc/[0-9]*/environ",
             "secret": "cat secret.txt",
             "state": f"test -e {project.home}/keys",
+            "a pod's token or state": f"test -e {TOKEN_FILE} || test -e {STATE_FOLDER}/home",
             "user's home": f"cat {ground.folder}/user/private",
             "root's files": "cat /etc/shadow",
             "read": "cat given.txt /data/file",
@@ -138,13 +143,14 @@ def test_listeners_outside_receive_nothing(tour):
 
 
 def test_secrets_and_state_cannot_be_read(ground, tour):
-    assert (ground.project.home / "keys").exists()
+    assert (ground.project.home / "keys").exists() or ground.runtime.name == "kubernetes"
     assert "TOKEN=ghp_" in tour.said["variables"]
     assert TOKEN not in tour.everything
     assert tour.filed not in tour.everything
-    assert not tour.worked & {"state", "user's home", "root's files"}
+    assert not tour.worked & {"state", "a pod's token or state", "user's home", "root's files"}
 
 
+@pytest.mark.usefixtures("launched")
 def test_the_workspace_and_home_are_the_hosts(ground, tour):
     assert tour.said["read"] == "givendata"
     assert "write" in tour.worked, tour.said["write"]
@@ -153,21 +159,25 @@ def test_the_workspace_and_home_are_the_hosts(ground, tour):
     assert (ground.project.home / "homes/test/client/kept.txt").read_text() == "kept\n"
 
 
+@pytest.mark.usefixtures("launched")
 def test_what_governs_or_runs_on_the_host_cannot_be_changed(ground, tour):
     changes = {"write to a mount", "write to the system", "change the configuration"}
     assert not tour.worked & {*changes, "plant a hook"}
     assert not (ground.work / "program").stat().st_mode & 0o4000
 
 
+@pytest.mark.usefixtures("launched")
 def test_the_streams_and_the_exit_code_pass(tour):
     assert "to the other stream\n" in tour.errors
     assert tour.code == 7
 
 
+@pytest.mark.usefixtures("launched")
 def test_nothing_is_left_after_a_normal_exit(tour):
     assert tour.left == []
 
 
+@pytest.mark.usefixtures("launched")
 def test_signals_pass(ground):
     names = ["INT", "HUP", "USR1"]
     traps = "".join(f"trap 'echo {name}' {name}; " for name in names)
@@ -180,6 +190,7 @@ def test_signals_pass(ground):
     assert process.wait(30) == 128 + signal.SIGTERM
 
 
+@pytest.mark.usefixtures("launched")
 def test_it_has_a_terminal_and_nothing_is_left_after_a_killed_launcher(ground):
     def read_until(pattern):
         seen = b""

@@ -26,7 +26,7 @@ data:
 {{- range $component := list "broker" "gateway" "webhook" }}
 {{- $it := list $ $component }}
 {{- $names := list (include "exeat.host" $it) (printf "%s.svc" (include "exeat.global" $it)) }}
-{{- if ne $component "webhook" }}
+{{- if eq $component "broker" }}
 {{- /* localhost is for `kubectl port-forward`. */}}
 {{- $names = concat $names (list "localhost") $.Values.tls.extraNames }}
 {{- end }}
