@@ -1,5 +1,6 @@
 """Who is at the gate: an agent in a sandbox, and its present standing."""
 
+import asyncio
 from collections import deque
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 
 MAX_TALLIES = 100
 MAX_RECENT = 20
+MAX_LOOKUPS = 16  # of names, at once
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,6 +80,7 @@ class Caller:
         self.isolation = "none"
         self.profile = ""  # NAME@VERSION
         self.exchanges: set[Exchange] = set()
+        self.lookups = asyncio.Semaphore(MAX_LOOKUPS)
         self.futility = Futility()
         self.refused = 0  # all refusals, including those that found `refusals` full
         self.recent: deque[Refusal] = deque(maxlen=MAX_RECENT)

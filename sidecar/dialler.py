@@ -30,7 +30,7 @@ MAX_NAMES = 4096
 MAX_CERTIFICATES = 64  # client certificates kept ready for use
 NEXT_ADDRESS_SECONDS = 2  # before giving one address up for the next
 
-_lookups = ThreadPoolExecutor(16, "dns")  # apart from the loop's own, which slow names could fill
+_lookups = ThreadPoolExecutor(256, "dns")  # apart from the loop's own, which slow names could fill
 
 
 class Dialler:
@@ -69,15 +69,18 @@ class Dialler:
             endpoint.host
         )
 
-    async def resolve(self, endpoint: Endpoint) -> Sequence[str]:
+    async def resolve(
+        self, endpoint: Endpoint, turns: asyncio.Semaphore | None = None
+    ) -> Sequence[str]:
+        """A new lookup takes one of the asker's `turns`, so that its slow names stall no other."""
         host = endpoint.host
-        if host not in self._pending:
-            work = partial(_look_up_by, time.monotonic() + self._timeout, host)
-            lookup = asyncio.get_running_loop().run_in_executor(_lookups, work)
-            lookup.add_done_callback(lambda _: self._pending.pop(host).exception())
-            self._pending[host] = lookup
         try:
-            addresses = await asyncio.wait_for(asyncio.shield(self._pending[host]), self._timeout)
+            async with asyncio.timeout(self._timeout):
+                if turns and host not in self._pending:
+                    await turns.acquire()
+                    # Not when the asker gives up, since the thread is still taken then.
+                    self._lookup(host).add_done_callback(lambda _: turns.release())
+                addresses = await asyncio.shield(self._lookup(host))
         except (OSError, UnicodeError) as error:
             why = getattr(error, "strerror", None) or "no answer"
             raise Refusal(Code.DNS_FAILED, f"could not resolve {host}: {why}") from None
@@ -85,6 +88,14 @@ class Dialler:
             self._answers.clear()
         self._answers[host] = (time.monotonic() + DNS_SECONDS, addresses)
         return addresses
+
+    def _lookup(self, host: str) -> asyncio.Future[Sequence[str]]:
+        if host not in self._pending:
+            work = partial(_look_up_by, time.monotonic() + self._timeout, host)
+            lookup = asyncio.get_running_loop().run_in_executor(_lookups, work)
+            lookup.add_done_callback(lambda _: self._pending.pop(host).exception())
+            self._pending[host] = lookup
+        return self._pending[host]
 
     def refuse_own(self, addresses: Sequence[str], port: int) -> None:
         for listener in self._own:

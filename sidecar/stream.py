@@ -116,7 +116,8 @@ class Stream(asyncio.Protocol):
         if not (self._shut or self.is_closing()):
             self._send_close_notify()
             self._shut = True
-            self._transport.write_eof()
+            with contextlib.suppress(OSError):  # the peer has gone, and we are about to hear so
+                self._transport.write_eof()
 
     def pause(self, paused: bool) -> None:
         """Stop or resume reading. Bytes already read are still delivered."""

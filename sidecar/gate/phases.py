@@ -111,7 +111,8 @@ class Gate:
             # No DNS query or packet leaves before this. A lone request has no others to wait for.
             await self.broker.flushed(len(caller.exchanges) == 1)
             endpoint = request.endpoint
-            answers = self.dialler.known(endpoint) or await self.dialler.resolve(endpoint)
+            if not (answers := self.dialler.known(endpoint)):
+                answers = await self.dialler.resolve(endpoint, caller.lookups)
             route = self._route(caller, allowed, answers)
             if last and last.secrets == secrets:
                 return Leave(allowed, decision_id, route, last.outgoing, secrets)

@@ -4,6 +4,7 @@ import asyncio
 import socket
 import threading
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, asynccontextmanager
 from functools import partial
 
@@ -19,7 +20,9 @@ from exeat.gateway.registry import KIND
 from exeat.gateway.sources import source_for
 from exeat.station import Station
 from policies.errors import Code, Refusal
+from sidecar import dialler
 from sidecar.authority import Authority
+from sidecar.caller import MAX_LOOKUPS
 from sidecar.edge import porch
 from tests.support.gateway import ask, login, revoke, with_registry
 from tests.support.programs import wait_until
@@ -220,6 +223,15 @@ async def test_a_credential_is_judged_by_the_configuration_in_force(own, serving
     assert (answer.status, said in answer.json()["reason"]) == (403, True)
 
 
+async def test_a_session_ends_when_its_agent_moves(own, serving):
+    async with serving() as here:
+        with await off(own.guest("writer").tunnel, here, own.host) as wire:
+            own.config["agents"]["writer"]["parent"] = "reader"
+            own.project.write(own.config)
+            await here.station.reload(load(own.project.file))
+            assert await off(wire.read_to_end) == b""
+
+
 async def test_one_credential_has_its_own_limit_of_connections(own, serving):
     async with serving(limits={"connections": 2}) as here:
         greedy, modest = own.guest("writer"), own.guest("writer")
@@ -229,6 +241,31 @@ async def test_one_credential_has_its_own_limit_of_connections(own, serving):
             assert (await get(greedy, here, own)).status == 429
             assert (await get(modest, here, own)).status == 200
         await until(lambda: greedy.get(here, own.host).status == 200)
+
+
+async def test_one_credentials_slow_names_leave_threads_for_the_rest(own, serving, monkeypatch):
+    release, asked = threading.Event(), []
+
+    def look_up(host):
+        asked.append(host)
+        if host != "api.test":
+            release.wait(60)
+            raise OSError
+        return ["127.0.0.1"]
+
+    monkeypatch.setattr(dialler, "look_up", look_up)
+    monkeypatch.setattr(dialler, "_lookups", ThreadPoolExecutor(MAX_LOOKUPS + 1))
+    agents = {"writer": {"allow": [own.rule, {"host": "*.slow.test"}]}}
+    async with serving(plain=True, agents=agents, upstream={"ca_file": own.ca.file}) as here:
+        slow, other = own.guest("writer"), own.guest("writer")
+        with ExitStack() as held:
+            held.callback(release.set)
+            for host in (f"{number}.slow.test" for number in range(2 * MAX_LOOKUPS)):
+                request = head(f"GET http://{host}/ HTTP/1.1", {"Host": host} | slow.login)
+                held.enter_context(Wire(here.connect())).send(request)
+            await until(lambda: len(asked) >= MAX_LOOKUPS)
+            assert (await get(other, here, own)).status == 200
+            assert len(asked) == MAX_LOOKUPS + 1
 
 
 async def test_strangers_make_way_and_the_busiest_source_first(own, serving, monkeypatch):
