@@ -22,6 +22,7 @@ from exeat.sandboxes.terms import (
     State,
 )
 from exeat.sandboxes.trees import Quota, copy_tree, remove_tree
+from exeat.session import Session
 from exeat.spelling import suggest
 from exeat.terminal import note
 from policies.errors import ExeatError
@@ -68,8 +69,11 @@ class Box:
         )
 
     def journal(self, act: str, by: str, agent: str | None = None, **members: object) -> None:
-        if agent and (seat := self.record.agents.get(agent)):
-            members |= {"issuer": seat.issuer, "agent": seat.path}
+        """A broker takes `agent` only from a sidecar that it has bound to that agent."""
+        if agent:
+            members["attachment"] = self.record.agents[agent].path
+        if agent and self.running and (session := self.running.sessions.get(agent)):
+            members |= {"issuer": session.chain.issuer, "agent": session.chain.path}
         self._site.record(act, self.record.id, by, name=self.record.name, **members)
 
     async def save(self, **changes: object) -> None:
@@ -120,19 +124,22 @@ class Box:
             return False
         if len(record.agents) >= MAX_AGENTS:
             raise OverLimit(f"a sandbox may have {MAX_AGENTS} agents", "detach one")
-        chain = (await site.sign(agent, task)).held.chain
-        require_floor(site.config, chain, record.isolation, f"the sandbox {record.name}")
-        seat = Seat(task=task, issuer=chain.issuer, path=chain.path, by=by)
+        placeholders: dict[str, str] = {}
         if self.running and self.running.is_alive:
-            await self._bind(self.running, agent, seat)
+            session = await self.running.bind(agent, task, by, {})
+            chain, placeholders = session.chain, _placeholders(session)
+        else:
+            chain = await site.look_at(agent, task)
+            require_floor(site.config, chain, record.isolation, "this sandbox")
+        seat = Seat(task=task, path=chain.path, by=by, placeholders=placeholders)
         record.agents[agent], self.is_saved = seat, False
         return True
 
     async def detach(self, agent: str, by: str) -> None:
         self._seat(agent)
+        self.journal("detach", by, agent)
         if self.running:
             await self.running.unbind(agent, "detached")
-        self.journal("detach", by, agent)
         del self.record.agents[agent]
         self.is_saved = False
         await self.save()
@@ -201,7 +208,7 @@ class Box:
 
     async def _bind(self, running: Running, agent: str, seat: Seat) -> None:
         session = await running.bind(agent, seat.task, seat.by, seat.placeholders)
-        seat.placeholders = {name: session.placeholders.of(name) for name in session.chain.secrets}
+        seat.placeholders = _placeholders(session)
 
     async def _checkpoint(self, by: str) -> None:
         await self.snapshot(None, by, automatic=True)
@@ -226,6 +233,10 @@ _SHOWN = (
     *("id", "name", "owner", "team", "visibility", "scope", "key", "profile", "runtime"),
     *("isolation", "persistence", "warm", "forked_from", "created_at", "expires_at"),
 )
+
+
+def _placeholders(session: Session) -> dict[str, str]:
+    return {name: session.placeholders.of(name) for name in session.secrets}
 
 
 def _described(name: str, shelved: Shelved) -> Snapshot:

@@ -100,6 +100,10 @@ class Execution:
     def is_over(self) -> bool:
         return self.exit is not None and self.gone.is_set()
 
+    def doom(self, cause: str) -> None:
+        """However it now ends, that is put down to `cause`."""
+        self._stopped = self._stopped or cause
+
     def stop(self, cause: str) -> None:
         if not self._stopped and not self.is_over:
             self._stopped = cause

@@ -16,7 +16,7 @@ async def make(site: Site, profile: str | None, least: str) -> Running:
     """It has no agent, no process but the resident, and no record yet."""
     config = site.config
     if profile in config.profiles and (agent := config.profiles[profile].setup_agent):
-        least = strongest(least, floor_of(config, (await site.sign(agent, None)).held.chain))
+        least = strongest(least, floor_of(config, await site.look_at(agent, None)))
     placement = await in_thread(place_lasting, config, profile, least)
     identifier = new_id()
     try:

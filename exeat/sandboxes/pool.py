@@ -9,7 +9,7 @@ from exeat.config import Config
 from exeat.placement import strongest
 from exeat.sandboxes.making import discard, make
 from exeat.sandboxes.running import Running
-from exeat.sandboxes.site import Site
+from exeat.sandboxes.site import Site, needs_cgroup
 from exeat.sandboxes.terms import PoolInfo
 from exeat.terminal import note
 
@@ -112,5 +112,5 @@ def _recipe(config: Config, name: str) -> object:
         config.agents.get(profile.setup_agent or ""),
         [secret.source_file for secret in config.sources.values()],
         (config.policy, config.upstream.ca_file, config.isolation, config.prices),
-        [(agent.budget, agent.task_budget) for agent in config.agents.values()],
+        needs_cgroup(config, profile),
     )

@@ -59,7 +59,7 @@ class Roster:
         with self._reserved(order):
             site, profile, least = self._site, order.profile, "none"
             if order.agent is not None:
-                chain = (await site.sign(order.agent, order.task)).held.chain
+                chain = await site.look_at(order.agent, order.task)
                 profile = profile or default_profile(site.config, chain)
                 least = floor_of(site.config, chain)
             life = life_of(order, site.config, profile)
@@ -79,7 +79,7 @@ class Roster:
             order = replace(order, task=seat.task)
         with self._reserved(order):
             if order.agent is not None:
-                chain = (await site.sign(order.agent, order.task)).held.chain
+                chain = await site.look_at(order.agent, order.task)
                 least = strongest(least, floor_of(site.config, chain))
             life, identifier = life_of(order, site.config, its.profile), new_id()
             placement = await in_thread(place_lasting, site.config, its.profile, least)

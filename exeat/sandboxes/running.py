@@ -7,7 +7,7 @@ from pathlib import Path
 
 from exeat.cost.shared import SharedWarden
 from exeat.desk.furnishing import trust_files
-from exeat.placement import Placement
+from exeat.placement import Placement, require_floor
 from exeat.runtimes.base import LastingSandbox
 from exeat.sandboxes.commands import Asked
 from exeat.sandboxes.execution import Execution
@@ -16,7 +16,7 @@ from exeat.sandboxes.site import Site, in_thread, seen_through
 from exeat.sandboxes.terms import Conflict, OverLimit
 from exeat.session import Session
 from exeat.terminal import note, printable
-from policies.errors import Code, ExeatError, Refusal
+from policies.errors import ExeatError, Refusal
 from sidecar.edge.doorway import Doorway
 from sidecar.listeners import Listeners
 
@@ -62,6 +62,12 @@ class Running:
     ) -> Session:
         """Raises `Refusal` if the sandbox is under the agent's floor."""
         signed = await self._site.sign(agent, task)
+        try:
+            self._site.require_standing(chain := signed.held.chain)
+            require_floor(signed.config, chain, self.placement.isolation, "this sandbox")
+        except Refusal:
+            await self._site.give_back(signed)
+            raise
         session = await self._site.station.admit(
             signed.identity,
             held=signed.held,
@@ -84,20 +90,23 @@ class Running:
         return session
 
     async def unbind(self, agent: str, cause: str) -> None:
-        if session := self.sessions.pop(agent, None):
-            await session.end()
-            for execution in self._stop_all(agent, cause):
+        if not (session := self.sessions.pop(agent, None)):
+            return
+        root, executions = session.family.root, self._stop_all(agent, cause)
+        session.sidecar.dismiss([member.caller for member in (root, *root.descendants())])
+        try:
+            for execution in executions:
                 await execution.gone.wait()
             # Only now, or a process that it left would pass for the agent that remains.
             self._choose_default()
             await self.warden.catch_up()
-            await self.warden.close(agent, None)
+        finally:
+            await seen_through(self._settle(agent, session, None))
 
     async def exec(self, asked: Asked, agent: str | None) -> Execution:
         config, session = self._site.config, self.sessions[agent] if agent else None
-        if session and self._site.station.broker.revoked(session.chain):
-            reason = f"{session.chain.path} has been revoked"
-            raise Refusal(Code.CHAIN_REVOKED, reason, "stop this work")
+        if session:
+            self._site.require_standing(session.chain)
         await self.warden.clear(agent)
         self._require_alive()
         if len(self.line.executions) >= (limit := config.sandboxes.max_commands):
@@ -186,24 +195,30 @@ class Running:
         return self._halting
 
     async def _halt(self, cause: str) -> None:
-        agents = list(self.sessions)
+        sessions, self.sessions = self.sessions, {}
+        for execution in self.line.executions.values():
+            execution.doom(cause)  # it may exit by itself, once its network has gone
+        if cause == "crashed":  # nothing more that it says is heard
+            self._last_words = printable(self.line.close(cause))
         try:
-            if cause == "crashed":  # nothing more that it says is heard
-                self._last_words = printable(self.line.close(cause))
             if self._is_served:
-                for agent in agents:
-                    await self.sessions.pop(agent).end()
                 self._site.station.close_door(self._door)
-                if agents:
-                    await self.warden.catch_up()
+            if sessions:
+                await self.warden.catch_up()
         finally:
             self.line.close(cause)
-            if self._is_served:
-                self.sandbox.stop()
             if self._chores:
+                self.sandbox.stop()
                 self._chores[1].cancel()
                 await asyncio.wait(self._chores, timeout=BOOT_PATIENCE)
                 self._chores[0].cancel()
             await in_thread(self._undo.close)
-        for agent in agents:
+            for agent, session in sessions.items():
+                await self._settle(agent, session, cause)
+
+    async def _settle(self, agent: str, session: Session, cause: str | None) -> None:
+        """The last charge comes first, since a broker takes none once the session has ended."""
+        try:
             await self.warden.close(agent, cause)
+        finally:
+            await session.end()

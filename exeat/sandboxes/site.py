@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from broker.chains import Chain
 from broker.minting import Held
 from exeat.admission import sandbox_spec
 from exeat.config import Config
@@ -49,7 +50,7 @@ class Site:
         self._warned: set[str] = set()
         self._signed: dict[tuple[str, str | None], Signed] = {}
         self._tasks: set[asyncio.Task[Any]] = set()
-        if any(_needs_cgroup(self.config, each) for each in (None, *self.config.profiles.values())):
+        if any(needs_cgroup(self.config, each) for each in (None, *self.config.profiles.values())):
             usable_folders()  # under cgroups v2, this process must ask while it has no child
 
     @property
@@ -66,22 +67,37 @@ class Site:
             note(f"warning: {warning}")
 
     async def sign(self, agent: str, task: str | None) -> Signed:
-        """The agent's chain under the configuration in force. Raises if it has been revoked."""
+        """The agent's chain under the configuration in force. Admit it, or else `give_back` it."""
         broker, now = self.station.broker, time.time()
         signed = self._signed.get((agent, task))
         if signed and (now > signed.good_until or broker.revoked(signed.held.chain)):
             signed = None
         while signed is None or signed.config is not self.config:
+            if signed:
+                await self.give_back(signed)
             config = self.config
             identity = Identity.of(config, agent, task)
             held = await asyncio.to_thread(identity.hold, config, self.station.home)
             good_until = now + min(REUSE, (held.chain.expires_at - now) / 10)
             signed = Signed(identity, held, config, good_until)
-            self._signed = {key: its for key, its in self._signed.items() if its.good_until > now}
-            self._signed[agent, task] = signed
-        if broker.revoked(chain := signed.held.chain):
-            raise Refusal(Code.CHAIN_REVOKED, f"{chain.path} has been revoked", "stop this work")
+            if not config.broker:  # a broker's binding ends with the session that it was for
+                self._signed = {k: its for k, its in self._signed.items() if its.good_until > now}
+                self._signed[agent, task] = signed
         return signed
+
+    async def give_back(self, signed: Signed) -> None:
+        if signed.config.broker:
+            await self.station.broker.release(signed.held.chain)
+
+    async def look_at(self, agent: str, task: str | None) -> Chain:
+        """For its floor and its profile. Raises if it has been revoked."""
+        await self.give_back(signed := await self.sign(agent, task))
+        self.require_standing(signed.held.chain)
+        return signed.held.chain
+
+    def require_standing(self, chain: Chain) -> None:
+        if self.station.broker.revoked(chain):
+            raise Refusal(Code.CHAIN_REVOKED, f"{chain.path} has been revoked", "stop this work")
 
     def build(
         self, files: Path, placement: Placement, writable: bool, undo: ExitStack
@@ -96,7 +112,7 @@ class Site:
         if placement.image and placement.image.startswith("/"):
             exposed = [*once_writable(home), *shared]
             require_out_of_reach("the image", Path(placement.image), exposed)
-        cgroup = Cgroup.make(placement.limits) if _needs_cgroup(config, profile) else None
+        cgroup = Cgroup.make(placement.limits) if needs_cgroup(config, profile) else None
         if cgroup:
             undo.callback(cgroup.close)
         spec = replace(
@@ -151,7 +167,7 @@ async def in_thread[*Args, T](work: Callable[[*Args], T], *args: *Args) -> T:
     return await seen_through(asyncio.to_thread(work, *args))
 
 
-def _needs_cgroup(config: Config, profile: Profile | None) -> bool:
+def needs_cgroup(config: Config, profile: Profile | None) -> bool:
     """Any agent may be attached later, so any agent's cap counts."""
     limits = Limits(profile.cpus, profile.memory, profile.processes) if profile else Limits()
     agents = config.agents.values()

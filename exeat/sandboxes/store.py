@@ -35,7 +35,6 @@ class Seat(BaseModel):
     """An attached agent."""
 
     task: str | None
-    issuer: str
     path: str
     by: str
     placeholders: dict[str, str] = {}

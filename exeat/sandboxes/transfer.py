@@ -6,11 +6,12 @@ symbolic or hard. The kernel lets no sandbox make a hard link to a file of anoth
 
 import errno
 import io
+import math
 import os
 import shutil
 import stat
 import tarfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -21,7 +22,8 @@ from exeat.sandboxes.trees import MAX_DEPTH, PERMISSIONS, Quota, entries, opened
 from policies.errors import ExeatError
 
 MAX_PATH = 4096
-_MAX_HEADER = 1 << 20  # tarfile would read an extended header of any size into memory
+_MAX_HEADER = 1 << 16  # bytes, for one member: tarfile would read any number into memory
+_MAX_GLOBALS = 64  # fields in global headers, which tarfile copies into each member
 _KINDS: dict[int, Literal["file", "folder", "link"]] = {
     stat.S_IFREG: "file",
     stat.S_IFDIR: "folder",
@@ -96,8 +98,8 @@ def unpack(workspace: Path, path: str, content: IO[bytes], quota: Quota) -> None
     """Into the folder `path`. The whole archive is checked before anything is written."""
     top = names_in(path)
     try:
-        with tarfile.open(fileobj=_Sipped(content), mode="r:") as archive:
-            members = list(_checked(archive, quota, len(top)))
+        with tarfile.open(fileobj=(source := _Rationed(content)), mode="r:") as archive:
+            members = list(_checked(_members(archive, source), quota, len(top)))
             with _explained("write", path), _folder(workspace, top, make=True):
                 pass
             for names, member in members:
@@ -130,13 +132,22 @@ def _pack(folder: int, above: list[str], archive: tarfile.TarFile, quota: Quota)
                     archive.addfile(member, io.BufferedReader(io.FileIO(file, closefd=False)))
 
 
+def _members(archive: tarfile.TarFile, source: "_Rationed") -> Iterator[tarfile.TarInfo]:
+    for member in archive:
+        if len(archive.pax_headers) > _MAX_GLOBALS:
+            raise tarfile.ReadError(f"its global headers have more than {_MAX_GLOBALS} fields")
+        member.pax_headers, source.ration = {}, _MAX_HEADER
+        yield member
+    source.ration = math.inf
+
+
 def _checked(
-    archive: tarfile.TarFile, quota: Quota, depth: int
+    members: Iterable[tarfile.TarInfo], quota: Quota, depth: int
 ) -> Iterator[tuple[list[str], tarfile.TarInfo]]:
     """A hard link comes back as the file that it names, and is unpacked as a copy."""
     files: dict[tuple[str, ...], tarfile.TarInfo] = {}
     leaves: set[tuple[str, ...]] = set()
-    for member in archive:
+    for member in members:
         what = f"the archive's {member.name[:200]!r}"
         if member.name.startswith("/"):
             raise ExeatError(f"{what} is an absolute path")
@@ -187,7 +198,7 @@ def _replace(folder: int, name: str, create: Callable[[int, str], None]) -> None
 def _fill(content: IO[bytes], mode: int, modified: float | None, folder: int, name: str) -> None:
     descriptor = os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=folder)
     with open(descriptor, "wb") as file:
-        shutil.copyfileobj(content, file, _MAX_HEADER // 4)
+        shutil.copyfileobj(content, file)
         file.flush()
         os.fchmod(descriptor, mode & PERMISSIONS)
         if modified is not None:
@@ -217,12 +228,14 @@ def _explained(verb: str, path: str) -> Iterator[None]:
         raise ExeatError(f"can't {verb} {path[:200]!r}: {why}") from None
 
 
-class _Sipped(io.FileIO):
+class _Rationed(io.FileIO):
     def __init__(self, content: IO[bytes]) -> None:
         super().__init__(content.fileno(), closefd=False)
         self.seek(0)
+        self.ration: float = _MAX_HEADER
 
     def read(self, size: int | None = -1) -> bytes:
-        if size is None or not 0 <= size <= _MAX_HEADER:
+        if size is None or not 0 <= size <= self.ration:
             raise tarfile.ReadError(f"a header has more than {_MAX_HEADER} bytes")
+        self.ration -= size
         return super().read(size)

@@ -31,8 +31,8 @@ class Ran(NamedTuple):
 class Yard:
     """It may be entered again, as a manager that has been restarted."""
 
-    def __init__(self, folder, monkeypatch, config=None):
-        self.project = Project(folder, config or {})
+    def __init__(self, folder, monkeypatch, config=None, project=None):
+        self.project = project or Project(folder, config or {})
         self.top = self.project.home / "sandboxes"
         monkeypatch.setenv("EXEAT_HOME", str(self.project.home))
         monkeypatch.setenv("PATH", "/usr/bin:/bin")
