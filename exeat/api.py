@@ -84,7 +84,7 @@ def audit_rows(
     """The rows of `exeat audit --format jsonl`, oldest first, of one project or of all.
 
     The filters are that command's. A time is text as it takes it, a date, a datetime (in UTC if it
-    has no zone), a timedelta before now, or seconds since 1970.
+    has no zone), a timedelta before now, or seconds since 1970. EXEAT_BROKER names a broker.
     """
     from broker.scope import Scope
     from broker.search.terms import Filter
@@ -106,6 +106,14 @@ def audit_rows(
         method=_several(method),
         path=_several(path),
     )
+    if url := os.environ.get("EXEAT_BROKER"):
+        from exeat.auditing.remote import RemoteLog
+        from exeat.office.logins import client_for
+
+        remote = RemoteLog(client_for(url, None, None))
+        remote.refresh()
+        yield from remote.rows(Scope(project), where)
+        return
     with local_log(state_home()) as log:
         log.refresh()
         yield from log.rows(Scope(project), where)

@@ -149,6 +149,7 @@ def _new_hosts(db: Session, scope: Scope, window: Filter) -> Iterator[_Case]:
     """New to the agent's whole tree, so that a fresh sub-agent or task is no way round it."""
     sql, values = of_requests(scope, window)
     known: dict[_Agent, tuple[str, int, set[str]]] = {}  # first sandbox, first time, and hosts
+    new: deque[tuple[_Agent, int, str, int]] = deque(maxlen=MAX_OF_A_KIND)
     for issuer, project, path, sandbox, context, host, time in db.stream(
         "SELECT c.issuer, c.project, c.agent, c.sandbox, g.* FROM"
         " (SELECT r.context, r.host, min(r.time) AS earliest FROM search_requests r"
@@ -164,10 +165,12 @@ def _new_hosts(db: Session, scope: Scope, window: Filter) -> Iterator[_Case]:
             continue
         hosts.add(host)
         if sandbox != first_sandbox or time - began > LEARNING_SECONDS * _SECOND:
-            query = "SELECT id FROM search_requests WHERE time = ? AND +context = ? AND host = ?"
-            case = _Case("new_host", (issuer, project, path), host, "", time)
-            case.summary = f"neither {root} nor any agent below it had reached this host before"
-            yield case.add(time, db.run(query, (time, context, host))[0][0])
+            new.append(((issuer, project, path), context, host, time))
+    query = "SELECT id FROM search_requests WHERE time = ? AND +context = ? AND host = ?"
+    for agent, context, host, time in new:
+        summary = f"neither {agent[2].partition('/')[0]} nor any agent below it had been there"
+        case = _Case("new_host", agent, host, summary, time)
+        yield case.add(time, db.run(query, (time, context, host))[0][0])
 
 
 def _uploads(db: Session, scope: Scope, window: Filter) -> Iterator[_Case]:

@@ -188,7 +188,7 @@ class _Pass:
             raise _Diverged
         intake = Intake(db, entry.number, entry.writer, entry.sidecar, self._seq)
         size, records, last = intake.take(self._unread(entry, mark), mark.size, mark.records)
-        self._seq = intake.seq
+        before, self._seq = self._seq, intake.seq
         if last:
             end = {"size": size, "records": records, "last_at": size - len(last)}
             mark = mark._replace(**end, last_digest=_digest(last))  # type: ignore[arg-type]
@@ -196,27 +196,28 @@ class _Pass:
             mark = mark._replace(first_flaw=intake.first_flaw, reason=intake.reason)
         db.insert("search_segments", [mark._replace(flaws=mark.flaws + intake.flaws)])
         if intake.unjoined:
-            self._join(db, entry.writer)
+            self._join(db, before)
 
-    def _join(self, db: Session, writer: str) -> None:
-        """Give requests the outcomes that came apart from them. Only the first counts."""
-        pairs = db.stream(
-            "SELECT e.seq, r.seq FROM search_endings e CROSS JOIN search_requests r"
-            f" WHERE e.writer = ? AND r.id = e.id AND r.{UNSETTLED} ORDER BY e.seq LIMIT 1000000",
-            (writer,),
+    def _join(self, db: Session, after: int) -> None:
+        """Pair requests with outcomes that came apart from them, where either is new.
+
+        Each id is looked at once, so that a writer who repeats one can't make the work square.
+        """
+        pairs = db.run(
+            "SELECT (SELECT min(+e.seq) FROM search_endings e WHERE e.id = n.id),"
+            f" (SELECT min(+r.seq) FROM search_requests r WHERE r.id = n.id AND r.{UNSETTLED})"
+            f" FROM (SELECT id FROM search_endings WHERE seq > {after}"
+            f" UNION SELECT id FROM search_requests WHERE seq > {after} AND {UNSETTLED}) n"
         )
         ending = "outcome, code, status, sent, received, scrubbed, address, ended"
-        used: set[int] = set()
-        for late, request in list(pairs):
-            if used.isdisjoint((late, request)):
-                used.update((late, request))
-                self._seq += 1
-                db.run(
-                    f"UPDATE search_requests SET seq = ?, ({ending}) ="
-                    f" (SELECT {ending} FROM search_endings WHERE seq = ?) WHERE seq = ?",
-                    (self._seq, late, request),
-                )
-                db.run("DELETE FROM search_endings WHERE seq = ?", (late,))
+        for late, request in sorted(filter(all, pairs)):
+            self._seq += 1
+            db.run(
+                f"UPDATE search_requests SET seq = ?, ({ending}) ="
+                f" (SELECT {ending} FROM search_endings WHERE seq = ?) WHERE seq = ?",
+                (self._seq, late, request),
+            )
+            db.run("DELETE FROM search_endings WHERE seq = ?", (late,))
 
     def _close_abandoned(self) -> None:
         """Open requests whose writer has gone get the outcome `unknown`."""

@@ -101,8 +101,9 @@ class Intake:
         names = "[]"
         if secrets or query:
             used = [name for name, _, _ in secrets]
-            "".join(used + query)  # raises unless all are text
-            names = dumps(used).decode().replace(r"\u0000", r"\\x00")
+            if "\0" in "".join(used + query):  # which also raises unless all are text
+                used = [name.replace("\0", r"\x00") for name in used]
+            names = dumps(used).decode()
         row = [
             *(self.seq, _time(record), self._context_numbers[record["context"]], host, names, 1),
             *(_OPEN if code is None else _refusal(code)),
@@ -131,7 +132,7 @@ class Intake:
         if row := self._awaited.pop(its, None):
             row[_ENDING] = ending
         else:
-            late = (self.seq, self._segment, self._writer, its, *ending)
+            late = (self.seq, self._segment, its, *ending)
             self._new["search_endings"].append(late)
 
     def _other(self, record: Record, at: int, number: int) -> None:
@@ -143,7 +144,14 @@ class Intake:
                 self._context(record, at)
             case "count":
                 its, context = self._id(record), self._context_numbers[record["context"]]
-                first = self.seq, _time(record), context, "", "[]", _number(record["count"], 2**31)
+                first = (
+                    self.seq,
+                    _time(record),
+                    context,
+                    "",
+                    "[]",
+                    _number(record["count"], 2**31, 1),
+                )
                 request = its, at, "", "", None, "", "[[],[],{}]"
                 self._requests.append((*first, *_refusal(record["code"]), *request))
             case act:
@@ -187,7 +195,7 @@ def _text(value: object) -> str:
     return value
 
 
-def _number(value: object, above: int) -> int:
-    if type(value) is not int or not 0 <= value < above:
+def _number(value: object, above: int, least: int = 0) -> int:
+    if type(value) is not int or not least <= value < above:
         raise ValueError
     return value

@@ -28,7 +28,7 @@ TABLES = {
     ),
     # Outcomes whose decisions have not been met, or have been pruned.
     "search_endings": (
-        "seq SEQUENCE, segment BIGINT, writer TEXT, id TEXT, outcome TEXT, code TEXT,"
+        "seq SEQUENCE, segment BIGINT, id TEXT, outcome TEXT, code TEXT,"
         " status INTEGER, sent BIGINT, received BIGINT, scrubbed INTEGER,"
         " address TEXT, ended BIGINT"
     ),
@@ -46,7 +46,7 @@ _INDEXES = {
     "requests_by_id": "search_requests (id)",
     "requests_by_context": "search_requests (context)",
     "requests_open": "search_requests (context) WHERE outcome = 'open'",
-    "endings_by_writer": "search_endings (writer)",
+    "endings_by_id": "search_endings (id)",
     "acts_by_time": "search_acts (time)",
     "acts_by_segment": "search_acts (segment)",
 }

@@ -1,7 +1,8 @@
 """Users' own SQL: three views in SQLite's dialect, on one machine and in a fleet alike.
 
-It never reaches PostgreSQL, which holds the broker's other tables. There, the rows that the asker
-may see are first copied to a temporary SQLite file.
+It runs on a file that holds only what the asker may see: SQLite's authorizer can't keep a query to
+some rows, and PostgreSQL holds the broker's other tables. So for a team, or on a fleet, those rows
+are first copied to a temporary file.
 """
 
 import json
@@ -30,6 +31,7 @@ _TIME = (
     " || printf('.%06dZ', r.time % 1000000) AS time, r.time / 1e6 AS epoch"
 )
 _DECISION = "CASE WHEN r.outcome = 'refused' THEN 'deny' ELSE 'allow' END AS decision"
+_OF_PROJECT = "coalesce(project = (SELECT project FROM asked), 1)"
 _REQUESTS = f"""
     SELECT {_TIME}, r.id AS decision_id, {", ".join(f"c.{name}" for name in CONTEXT)}, {_DECISION},
         r.code, r.outcome, r.count, r.protocol, r.method, r.host, r.port, r.path, r.status,
@@ -38,17 +40,18 @@ _REQUESTS = f"""
         json_extract(r.rest, '$[2].approval.by') AS approver,
         json_extract(r.rest, '$[2].approval.id') AS approval_id,
         json_extract(r.rest, '$[2]') AS detail
-    FROM search_requests r CROSS JOIN seen_contexts c WHERE c.seq = r.context"""
+    FROM search_requests r CROSS JOIN search_contexts c WHERE c.seq = r.context AND {_OF_PROJECT}"""
 _SECRET_USES = f"""
     SELECT {_TIME}, r.id AS decision_id, json_extract(s.value, '$[0]') AS secret,
         json_extract(s.value, '$[1]') AS source, json_extract(s.value, '$[2]') AS version,
         c.agent, c.project, c.launched_by, r.host, {_DECISION}
-    FROM search_requests r CROSS JOIN seen_contexts c CROSS JOIN json_each(r.rest, '$[1]') s
-    WHERE c.seq = r.context AND r.secrets <> '[]'"""
+    FROM search_requests r CROSS JOIN search_contexts c CROSS JOIN json_each(r.rest, '$[1]') s
+    WHERE c.seq = r.context AND r.secrets <> '[]' AND {_OF_PROJECT}"""
 _ACTS = f"""
     SELECT {_TIME}, r.segment || ':' || r.number AS id, r.act, r.actor, r.agent, r.project,
         r.issuer, r.sidecar, r.detail
-    FROM search_acts r WHERE r.act IS NOT NULL AND r.seq IN (SELECT act_seq FROM seen_acts)"""
+    FROM search_acts r WHERE {_OF_PROJECT}"""
+_VIEWS = {"requests": _REQUESTS, "secret_uses": _SECRET_USES, "acts": _ACTS}
 _ONLY_READS = "only one SELECT can be run, on the views requests, secret_uses and acts"
 
 
@@ -57,11 +60,11 @@ def run_sql(index: Database, scope: Scope, query: str, window: Filter, seconds: 
         raise ExeatError(f"the query has over {MAX_QUERY:,} characters")
     if not 0 < seconds <= MAX_SECONDS:
         raise ExeatError(f"a query may be given up to {MAX_SECONDS} seconds")
-    if index.file:
+    if index.file and scope.roots is None:
         return _run(index.file, scope, query, window, seconds)
     with closing(SqliteIndex()) as copy:
         _copy(index, copy, scope, window)
-        return run_sql(copy, scope, query, window, seconds)
+        return run_sql(copy, Scope(scope.project), query, window, seconds)
 
 
 def _copy(index: Database, copy: Database, scope: Scope, window: Filter) -> None:
@@ -74,34 +77,18 @@ def _copy(index: Database, copy: Database, scope: Scope, window: Filter) -> None
         sql, values = wanted["search_requests"]
         some = f"SELECT 1 FROM search_requests r WHERE {sql} LIMIT {MAX_COPIED + 1}"
         if source.run(f"SELECT count(*) FROM ({some}) x", values)[0][0] > MAX_COPIED:
-            reason = f"on a fleet, SQL runs on at most {MAX_COPIED:,} requests"
+            reason = f"here, SQL runs on at most {MAX_COPIED:,} requests"
             raise ExeatError(reason, "narrow it with --since and --until, or use --group-by")
         for table, (sql, values) in wanted.items():
             target.insert(table, source.stream(f"SELECT * FROM {table} r WHERE {sql}", values))
 
 
 def _run(file: Path, scope: Scope, query: str, window: Filter, seconds: float) -> Table:
-    contexts, acts = of_contexts(scope), of_acts(scope, window)
-    within = f" AND {every(of_time('r.time', window)).sql}"
-    names = ", ".join(CONTEXT)
+    within = every(of_time("r.time", window)).sql
     order = {
         "uri": f"{file.as_uri()}?mode=ro",
-        "setup": [
-            (f"CREATE TEMP TABLE seen_contexts (seq INTEGER PRIMARY KEY, known, {names})", ()),
-            (
-                f"INSERT INTO seen_contexts SELECT seq, 1, {names} FROM search_contexts"
-                f" WHERE {contexts.sql}",
-                contexts.values,
-            ),
-            ("CREATE TEMP TABLE seen_acts (act_seq)", ()),
-            (f"INSERT INTO seen_acts SELECT seq FROM search_acts WHERE {acts.sql}", acts.values),
-        ],
-        # A table of which no column is read is reported to the authorizer without its view.
-        "views": {
-            "requests": f"{_REQUESTS} AND c.known {within}",
-            "secret_uses": f"{_SECRET_USES} AND c.known {within}",
-            "acts": _ACTS,
-        },
+        "project": scope.project and scope.project.encode(errors="backslashreplace").decode(),
+        "views": {name: f"{view} AND {within}" for name, view in _VIEWS.items()},
         "query": query,
         "rows": MAX_ROWS,
         "bytes": MAX_BYTES,

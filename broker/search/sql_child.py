@@ -6,7 +6,6 @@ can be, so a query costs the broker nothing that it can't get back.
 
 import json
 import resource
-import secrets
 import sqlite3
 import sys
 from typing import Any
@@ -14,47 +13,21 @@ from typing import Any
 MAX_MEMORY = 2**30
 MAX_SCRATCH = 4 * 2**30  # of one temporary file, as for a sort
 MAX_VALUE = 8 * 2**20
-_HARMLESS = (sqlite3.SQLITE_SELECT, sqlite3.SQLITE_RECURSIVE)
+_HARMLESS = (sqlite3.SQLITE_SELECT, sqlite3.SQLITE_READ, sqlite3.SQLITE_RECURSIVE)
 _REFUSED_FUNCTIONS = ("load_extension", "fts3_tokenizer")
 
 
 def answer(order: dict[str, Any]) -> dict[str, Any]:
     db = sqlite3.connect(order["uri"], uri=True, isolation_level=None)
-    for name in ("json_each", "json_tree"):  # their first use reads the schema, which is refused
+    for name in ("json_each", "json_tree"):  # a first use counts as a change of the schema
         db.execute(f"SELECT * FROM {name}('[]')").fetchall()
-    db.execute("BEGIN")
-    for statement, values in order["setup"]:
-        db.execute(statement, values)
-    # The authorizer is told which view reads a table, but a WITH clause can take any view's name.
-    secret = f"v{secrets.token_hex(16)}"
+    db.execute("CREATE TEMP TABLE asked AS SELECT ? AS project", (order["project"],))
     for name, query in order["views"].items():
-        db.execute(f"CREATE TEMP VIEW {secret}{name} AS {query}")
-        db.execute(f"CREATE TEMP VIEW {name} AS SELECT * FROM {secret}{name}")
-    tables = "SELECT name FROM sqlite_schema UNION SELECT name FROM sqlite_temp_schema"
-    stored = {name for (name,) in db.execute(tables)}
-    public = {"json_each", "json_tree", *order["views"], *(secret + n for n in order["views"])}
-
-    def authorize(action: int, table: Any, name: Any, schema: Any, view: Any) -> int:
-        if action == sqlite3.SQLITE_READ:
-            table = table.lower()
-            # With no column and no schema, it may be one of the query's own WITH clauses.
-            own = not (
-                name
-                or schema
-                or table in stored
-                or table.startswith(("sqlite_", "pragma_", "dbstat"))
-            )
-            allowed = table in public or own or (view or "").startswith(secret)
-        elif action == sqlite3.SQLITE_FUNCTION:
-            allowed = name.lower() not in _REFUSED_FUNCTIONS
-        else:
-            allowed = action in _HARMLESS
-        return sqlite3.SQLITE_OK if allowed else sqlite3.SQLITE_DENY
-
+        db.execute(f"CREATE TEMP VIEW {name} AS {query}")
     db.execute("PRAGMA query_only = ON")
     db.setlimit(sqlite3.SQLITE_LIMIT_ATTACHED, 0)
     db.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, MAX_VALUE)
-    db.set_authorizer(authorize)
+    db.set_authorizer(_authorize)
     cursor = db.execute(order["query"])
     rows: list[list[Any]] = []
     room = order["bytes"]
@@ -64,6 +37,11 @@ def answer(order: dict[str, Any]) -> dict[str, Any]:
         if len(rows) > order["rows"] or room < 0:
             return {"over": True}
     return {"columns": [each[0] for each in cursor.description or ()], "rows": rows}
+
+
+def _authorize(action: int, _: str | None, name: str | None, *where: str | None) -> int:
+    called = action == sqlite3.SQLITE_FUNCTION and str(name).lower() not in _REFUSED_FUNCTIONS
+    return sqlite3.SQLITE_OK if called or action in _HARMLESS else sqlite3.SQLITE_DENY
 
 
 def _plain(value: Any) -> Any:

@@ -101,7 +101,9 @@ class SqliteIndex:
         """A connection for each use, as another process may replace the file between two."""
         with explained(f"use the index in {self._folder}"):
             try:
-                db = sqlite3.connect(self._path, 30, isolation_level=None, check_same_thread=False)
+                db = sqlite3.connect(
+                    self._path, timeout=30, isolation_level=None, check_same_thread=False
+                )
                 with closing(db):
                     db.execute(f"PRAGMA cache_size = -{_CACHE_KIB}")
                     yield db
