@@ -20,7 +20,7 @@ from policies.errors import ExeatError
 
 TIMEOUT = 25
 DEPARTURE_TIMEOUT = 3
-RETRY_SECONDS = 2
+CHECK_SECONDS = 1
 
 
 class Passes:
@@ -53,7 +53,7 @@ class Passes:
             except ExeatError as error:
                 if said != (said := str(error)):
                     note(f"can't get a credential, and will keep trying: {error}")
-            await asyncio.sleep(RETRY_SECONDS)
+            await asyncio.sleep(CHECK_SECONDS)
 
     async def give_back(self) -> None:
         for password in self._live:

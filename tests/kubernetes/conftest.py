@@ -12,6 +12,7 @@ AGENTS = {
     "agents": {
         "reviewer": {"secrets": ["github"], "task_budget": {"bytes": "1MB"}},
         "helper": {"parent": "reviewer", "allow": "inherit"},
+        "brief": {"parent": "reviewer", "allow": "inherit", "ttl": "4s"},
         "jailed": {"profile": "strong"},
         "stranger": {"trust": "unverified"},
         "deployer": {},

@@ -4,8 +4,11 @@ One file, since they share a cluster. The tests that change the release come las
 """
 
 import json
+import os
 import re
 import signal
+import time
+from urllib.parse import urlsplit
 
 import pytest
 import yaml
@@ -14,8 +17,10 @@ from broker.audit import audit_rows
 from exeat.config import load
 from exeat.kubernetes.manifests import inject_stream
 from tests.support.kubernetes import Refused, pod
+from tests.support.networks import NODE
 from tests.support.programs import ROOT, wait_until
 from tests.support.stage import TOKEN
+from tests.support.stores import StoreServers
 from tests.support.unsafe_pods import UNSAFE, unsafe
 
 pytestmark = pytest.mark.slow
@@ -305,6 +310,7 @@ def test_a_pod_in_sidecar_mode_from_its_first_call_to_its_last_record(cluster):
     found = row(cluster, "/first")
     assert (found.agent, found.sandbox) == ("reviewer/PR-42", f"agents/{running.name}")
     assert found.launched_by == "system:serviceaccount:agents:default"
+    wait_until(lambda: "/captured" in read_the_log(cluster), "the log, read as the notes say")
 
 
 def claim(cluster, running, agent):
@@ -375,13 +381,18 @@ def test_a_pod_in_gateway_mode(cluster):
         assert credentials() == []
     assert row(cluster, "/relayed").sandbox == f"agents/{running.name}"
 
+    with cluster.run(cluster.create(pod("brief", GATEWAY_MODE))) as running:
+        time.sleep(4)  # its ttl, so the first credential has lapsed
+        wait_until(lambda: running.shell(call(cluster, "/renewed")) == "ok", "the next credential")
 
-def test_the_notes_say_how_to_read_the_log(cluster):
+
+def read_the_log(cluster):
+    """By the commands in the chart's notes."""
     address = cluster.services()["exeat-broker.exeat.svc.cluster.local"]
     lines = cluster.notes.partition("3. See what it did.\n\n")[2].partition("\n\n")[0].splitlines()
     assert "port-forward service/exeat-broker 8443" in lines[0]
-    with cluster.forwarded(8443, address):
-        assert "decision" in cluster.tool("bash", "-ec", "\n".join(lines[1:]) + " --format csv")
+    with cluster.forwarded(8443, address):  # kubectl would need a kubelet
+        return cluster.tool("bash", "-ec", "\n".join(lines[1:]) + " --format csv")
 
 
 # The release.
@@ -406,6 +417,30 @@ def test_keys_and_certificates_survive_an_upgrade(cluster):
     after = secrets()
     assert {name for name in before if before[name] != after[name]} == {"broker-tls"}
     assert after["broker-tls"]["ca.crt"] == before["broker-tls"]["ca.crt"]
+
+
+def test_on_redis_and_postgres_a_strict_broker_has_the_decision_of_a_killed_pod(cluster):
+    with cluster.node.entered():
+        servers = cluster.enter_context(StoreServers())
+    stores = {}
+    for name in ("redis", "postgres"):
+        url = urlsplit(getattr(servers.config, name).url)
+        cluster.enter_context(cluster.forwarded(url.port, "127.0.0.1", listen=NODE))
+        password = (servers.folder / name).read_text()
+        cluster.add("Secret", name, "exeat", stringData={"password": password})
+        stores[name] = {"url": url.geturl().replace("127.0.0.1", NODE), "existingSecret": name}
+    cluster.values["config"]["service"] = {"strict": True}
+    cluster.helm("upgrade", cluster.values | stores)
+    cluster.components["broker"].close()
+    cluster.deploy("broker")
+    assert "Redis and PostgreSQL" in cluster.components["broker"].containers["broker"].log
+
+    with cluster.run(cluster.create(pod())) as running:
+        sidecar = running.containers["exeat-sidecar"]
+        cluster.api.answer = lambda *_: os.kill(sidecar.pid, signal.SIGKILL)
+        assert "curl:" in running.shell(call(cluster, "/killed"))
+    assert received(cluster, "/killed") == [f"Bearer {TOKEN}"]
+    wait_until(lambda: "/killed" in read_the_log(cluster), "the decision in the broker's index")
 
 
 def test_with_the_webhook_down_no_pod_starts_and_running_ones_can_end(cluster):

@@ -189,21 +189,21 @@ class Cluster(ExitStack):
             return reply.status, json.loads(reply.read() or "null")
 
     @contextmanager
-    def forwarded(self, port, address):
-        """In place of `kubectl port-forward`, which needs a kubelet."""
+    def forwarded(self, port, address, listen="127.0.0.1"):
+        """The node's `port` leads to the same one at `address`."""
 
         def carry(wire):
             with self.node.entered():
                 onward = socket.create_connection((address, port), 30)
             with onward:
                 other = {wire.sock: onward, onward: wire.sock}
-                while ready := select.select(list(other), [], [], 30)[0]:
+                while ready := select.select(list(other), [], [])[0]:
                     if not (piece := ready[0].recv(65536)):
                         return
                     other[ready[0]].sendall(piece)
 
         with self.node.entered():
-            listener = Upstream(port=port)
+            listener = Upstream(None, listen, port)
         with listener:
             listener.converse = carry
             yield
