@@ -49,8 +49,20 @@ def check(
     from exeat.inquiry import judge
 
     chain_file, key_file = (None if each is None else Path(each) for each in (chain, key))
+    secrets, push = _several(secrets), _several(push)
+    if link := config.broker:
+        from exeat.office.logins import client_for
+        from exeat.office.remote import RemoteOffice
+        from exeat.office.terms import Inquiry
+
+        office = RemoteOffice(client_for(link.url, link=link))
+        acting = office.acting(agent, task, chain_file, key_file)[0]
+        inquiry = Inquiry(acting=acting, method=method, url=url, secrets=secrets, push=push)
+        if (verdict := office.check(inquiry)).decision == "ask":
+            return Answer(allow=False, code="approval_required", reason="; ".join(verdict.asks))
+        allow = verdict.decision == "allow"
+        return Answer(allow=allow, code=verdict.code, reason=verdict.reason, hint=verdict.hint)
     identity = Identity.of(config, agent, task, chain_file, key_file)
-    secrets, push = ([each] if isinstance(each, str) else each for each in (secrets, push))
     with ThreadPoolExecutor(1) as thread:  # the caller's own thread may be running an event loop
         asked = thread.submit(
             judge, config, state_home(), identity, method, url, secrets=secrets, push=push

@@ -182,7 +182,7 @@ class _Pass:
                 db.run("UPDATE search_state SET changes = ?", (cursor,))
 
     def _take_segment(self, db: Session, entry: Entry) -> None:
-        rows = db.run("DELETE FROM search_segments WHERE number = ? RETURNING *", (entry.number,))
+        rows = db.run("SELECT * FROM search_segments WHERE number = ?", (entry.number,))
         mark = Mark(*rows[0]) if rows else Mark(entry.number, entry.writer, entry.sidecar)
         if entry.size < mark.size and not entry.is_local:
             raise _Diverged
@@ -194,6 +194,7 @@ class _Pass:
             mark = mark._replace(**end, last_digest=_digest(last))  # type: ignore[arg-type]
         if not mark.flaws:
             mark = mark._replace(first_flaw=intake.first_flaw, reason=intake.reason)
+        db.run("DELETE FROM search_segments WHERE number = ?", (entry.number,))
         db.insert("search_segments", [mark._replace(flaws=mark.flaws + intake.flaws)])
         if intake.unjoined:
             self._join(db, before)

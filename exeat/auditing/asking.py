@@ -4,7 +4,7 @@ import argparse
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -15,6 +15,7 @@ from exeat.auditing.times import in_utc, span
 from exeat.cli import options
 from exeat.home import state_home
 from exeat.terminal import note
+from policies.errors import ExeatError
 
 if TYPE_CHECKING:
     from broker.stores.opening import Stores
@@ -77,6 +78,8 @@ def _open(args: argparse.Namespace, stack: ExitStack) -> Asked:
 
         return Asked(RemoteLog(client), Scope(args.project))
     home = state_home()
+    with suppress(ExeatError):  # beside --project, a file counts only for where the log is kept
+        config = config or options.config_if_any(args)
     if config and config.stores.postgres:
         from broker.stores.opening import open_stores
 

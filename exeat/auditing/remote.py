@@ -9,13 +9,12 @@ from broker.audit import microseconds, rfc3339
 from broker.scope import Scope
 from broker.search.indexer import Progress
 from broker.search.reconcile import Reckoning
-from broker.search.terms import MAX_PAGE, Filter, Finding, Flaw, Page, Row, Table, Whole
+from broker.search.terms import MAX_PAGE, Behind, Filter, Finding, Flaw, Page, Row, Table, Whole
 from exeat.office.client import BrokerClient, segment
 from exeat.service.errors import NotFound
 from policies.errors import ExeatError
 
 TIMEOUT = 150  # longer than the broker gives a question
-CATCHING_UP = "catching up"
 
 
 class RemoteLog:
@@ -29,7 +28,7 @@ class RemoteLog:
                 self.end()
                 return
             except ExeatError as error:
-                if CATCHING_UP not in error.reason:
+                if error.reason != Behind().reason:
                     raise
             if progress:
                 progress(0, 0)

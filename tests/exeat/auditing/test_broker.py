@@ -81,6 +81,19 @@ def test_a_teams_auditor_sees_nothing_of_another(ask, sign_in, fleet):
         assert {row["agent"] for row in rows} <= {"lead/reviewer"}
 
 
+def test_the_brokers_own_file_leads_to_its_stores(ask, fleet, monkeypatch):
+    monkeypatch.setenv("EXEAT_HOME", str(fleet.project.home))
+    assert ask.rows("--project test --path /reviewer -c", fleet.project.file)
+    assert ask.rows("reconcile -c", fleet.project.file)
+
+
+def test_python_checks_at_the_broker(world, fleet, monkeypatch):
+    monkeypatch.setenv("EXEAT_TOKEN", fleet.token("auditor"))
+    config = exeat.load_config(fleet.machine.file)
+    assert exeat.check(config, "reviewer", "GET", world.api)
+    assert exeat.check(config, "reviewer", "GET", "https://paste.test").code == "not_allowed"
+
+
 def test_only_auditors_may_ask(fleet):
     for route in declared(Route, [audit]):
         tokens = (None, fleet.token("approver"), fleet.enrolment("edge"))

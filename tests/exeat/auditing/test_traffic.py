@@ -70,7 +70,7 @@ def test_the_ledger_agrees_after_a_kill_and_not_after_an_edit(world, project, as
 
     with world.agent(project, "reviewer") as client:
         assert client.get(world.api, headers=client.signed).is_success
-        assert client.post("https://exeat.internal/nothing").is_error
+        assert client.get("https://exeat.internal/").is_success
         with client.stream("GET", f"{world.api}/endless") as download:
             pieces = download.iter_raw()
             while download.num_bytes_downloaded < 1_500_000:
