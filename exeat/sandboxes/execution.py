@@ -77,6 +77,7 @@ class Execution:
         """On a terminal, this types Ctrl-D."""
         if self._input_is_open and not self.exit:
             self._input_is_open = False
+            self._in_flight += 1  # for that key
             self._send(wire.INPUT, b"")
 
     def resize(self, rows: int, columns: int) -> None:
@@ -119,11 +120,11 @@ class Execution:
                 self._unread[-1][1].extend(body)
             else:
                 self._unread.append((kind, bytearray(body)))
-        elif kind == wire.TAKEN and len(body) == 4:
-            self._in_flight = max(0, self._in_flight - int.from_bytes(body))
+        elif kind == wire.TAKEN and len(body) == 4 and 0 < int.from_bytes(body) <= self._in_flight:
+            self._in_flight -= int.from_bytes(body)
         elif kind == wire.EXITED and len(body) == 1 and not self.exit:
             self.exit = _stopped(self._stopped) if self._stopped else Exit(body[0])
-        elif kind == wire.GONE:
+        elif kind == wire.GONE and not self.gone.is_set():
             self.gone.set()
         else:
             raise ValueError

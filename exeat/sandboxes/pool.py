@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections import deque
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 
 from exeat.config import Config
 from exeat.placement import strongest
@@ -15,6 +15,12 @@ from exeat.terminal import note
 
 MAX_AGE = 86400  # seconds, after which what the set-up fetched counts as stale
 MAX_PAUSE = 300  # seconds between tries, once a set-up keeps failing
+
+# Any other section may name a file that a sandbox must not see.
+_NO_BEARING = (
+    *("agents", "profiles", "catalogue", "sandboxes", "limits", "teams", "roles", "identities"),
+    *("digest", "warnings"),
+)
 
 
 @dataclass(slots=True)
@@ -110,7 +116,6 @@ def _recipe(config: Config, name: str) -> object:
     return (
         profile.model_copy(update={"pool": 0}),
         config.agents.get(profile.setup_agent or ""),
-        [secret.source_file for secret in config.sources.values()],
-        (config.policy, config.upstream.ca_file, config.isolation, config.prices),
+        [getattr(config, each.name) for each in fields(Config) if each.name not in _NO_BEARING],
         needs_cgroup(config, profile),
     )

@@ -105,7 +105,9 @@ class Running:
 
     async def exec(self, asked: Asked, agent: str | None) -> Execution:
         config, session = self._site.config, self.sessions[agent] if agent else None
-        if session:
+        if session:  # a reload may have removed the agent, or raised its floor
+            config.choose_agent(agent)
+            require_floor(config, session.chain, self.placement.isolation, "this sandbox")
             self._site.require_standing(session.chain)
         await self.warden.clear(agent)
         self._require_alive()

@@ -4,6 +4,7 @@ import asyncio
 import os
 import time
 from collections.abc import Awaitable, Callable, Coroutine
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -31,6 +32,9 @@ from policies.budgets import caps_compute
 from policies.errors import Code, ExeatError, Refusal
 
 REUSE = 600  # seconds for which a chain that has been signed is given to more sandboxes
+
+# Not the loop's own, where a few long copies would hold up the sidecar's look-ups.
+_THREADS = ThreadPoolExecutor(32, "sandboxes")
 
 
 class Signed(NamedTuple):
@@ -164,7 +168,7 @@ async def seen_through[T](work: Awaitable[T]) -> T:
 
 
 async def in_thread[*Args, T](work: Callable[[*Args], T], *args: *Args) -> T:
-    return await seen_through(asyncio.to_thread(work, *args))
+    return await seen_through(asyncio.get_running_loop().run_in_executor(_THREADS, work, *args))
 
 
 def needs_cgroup(config: Config, profile: Profile | None) -> bool:

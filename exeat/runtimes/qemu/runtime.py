@@ -136,8 +136,10 @@ class QemuSandbox(NamespaceSandbox):
 
     def _hand_over_kvm(self) -> None:
         """The monitor is the first to call at the door, and does so at once."""
-        waits = [self.door, self._channel.connection]
-        if self._kvm is not None and self.door in select.select(waits, [], [], PATIENCE)[0]:
+        waits = select.poll()  # a manager has descriptors beyond select's reach
+        for each in (self.door, self._channel.connection):
+            waits.register(each, select.POLLIN)
+        if self._kvm is not None and self.door.fileno() in dict(waits.poll(PATIENCE * 1000)):
             with suppress(OSError), self.door.accept()[0] as monitor:
                 socket.send_fds(monitor, [b"!"], [self._kvm])
 

@@ -145,9 +145,12 @@ async def test_a_reload_reaches_a_chain_that_was_signed_before_it(yard, api):
     config = yard.project.config
     await yard.reload(config | {"agents": config["agents"] | {"reviewer": {}}})
     await yard.create("second", agent="reviewer")
-    assert [await yard.out(name, f"{CURL} {api.url}") for name in ("first", "second")] == [
-        "403"
-    ] * 2
+    for name in ("first", "second"):
+        assert await yard.out(name, f"{CURL} {api.url}") == "403"
+    for agents, cause in (({"reviewer": {"trust": "unverified"}}, "level vm"), ({}, "no agent")):
+        await yard.reload(config | {"agents": {"coder": {}, **agents}})
+        with pytest.raises(ExeatError, match=cause):
+            await yard.start("first", "true")
 
 
 async def test_compute_is_charged_to_whoever_runs_and_stops_at_the_cap(yard):

@@ -153,10 +153,19 @@ async def test_a_sandbox_that_dies_ends_its_commands_and_starts_again(yard):
         wire.frame(wire.STDOUT, 2, b"of no command"),
         wire.frame(wire.EXITED, 1, b"long"),
         wire.frame(wire.STDERR, 1),
+        wire.frame(wire.TAKEN, 1, b"\0\0\0\1"),
         wire.frame(99, 1),
         wire.HEAD.pack(wire.STDOUT, 1, 2**31) + bytes(3 * wire.CHUNK),
     ],
-    ids=["past the window", "unknown command", "bad code", "empty", "unknown kind", "endless"],
+    ids=[
+        "past the window",
+        "unknown command",
+        "bad code",
+        "empty",
+        "not sent",
+        "unknown kind",
+        "endless",
+    ],
 )
 async def test_a_resident_that_breaks_a_rule_is_given_up(lie):
     line = Line(lambda: line.close("crashed"))
