@@ -70,10 +70,7 @@ class Authority:
             .issuer_name(self._certificate.subject)
             .add_extension(x509.SubjectAlternativeName(names), critical=False)
             .add_extension(x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH]), critical=False)
-            .add_extension(
-                x509.AuthorityKeyIdentifier.from_issuer_public_key(self._key.public_key()),
-                critical=False,
-            )
+            .add_extension(self._key_id(), critical=False)
             .sign(self._key, hashes.SHA256())
         )
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
@@ -83,6 +80,13 @@ class Authority:
         with _as_file(_private_pem(self._leaf_key) + leaf.public_bytes(_PEM)) as path:
             context.load_cert_chain(path)
         return context
+
+    def _key_id(self) -> x509.AuthorityKeyIdentifier:
+        """As the certificate spells it: other tools' CAs derive it in other ways (RFC 7093)."""
+        with suppress(x509.ExtensionNotFound):
+            own = self._certificate.extensions.get_extension_for_class(x509.SubjectKeyIdentifier)
+            return x509.AuthorityKeyIdentifier.from_issuer_subject_key_identifier(own.value)
+        return x509.AuthorityKeyIdentifier.from_issuer_public_key(self._key.public_key())
 
 
 def _new_authority(now: float) -> bytes:

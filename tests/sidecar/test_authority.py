@@ -6,6 +6,7 @@ from contextlib import suppress
 from threading import Barrier
 
 import pytest
+from cryptography import x509
 
 from policies.errors import ExeatError
 from sidecar.authority import CA_LIFE, CA_RENEWAL, DAY, LEAF_LIFE, Authority
@@ -86,3 +87,11 @@ def test_first_users_that_race_all_get_the_same_one(tmp_path):
     with ThreadPoolExecutor(6) as pool:
         assert len(set(pool.map(first_use, range(6)))) == 1
     assert len(list(tmp_path.iterdir())) == 1
+
+
+def test_a_leaf_names_its_issuers_key_as_another_tools_certificate_does(monkeypatch, tmp_path):
+    with monkeypatch.context() as patch:
+        other = x509.SubjectKeyIdentifier(b"not the SHA-1 of key")
+        patch.setattr(x509.SubjectKeyIdentifier, "from_public_key", lambda _: other)
+        authority = Authority.open(tmp_path)
+    assert handshake(authority, "api.test")
