@@ -77,8 +77,8 @@ class Guests:
         keeper = Caller(SANDBOX, chain, none, launched_by(), SANDBOX)
         await station.sidecar.open_porch(keeper, sock, self, context, plain=plain)
 
-    def recognises(self, password: bytes) -> bool:
-        return self._seal.id_in(password) is not None
+    def id_of(self, password: bytes) -> str | None:
+        return self._seal.id_in(password)
 
     async def door_for(self, password: bytes) -> Doorway:
         key = digest(password)
@@ -107,7 +107,7 @@ class Guests:
             raise Refusal(Code.TOO_MANY_CONNECTIONS, reason, "add replicas", retry_after=1)
         if not self.in_touch:
             raise _out_of_touch()
-        id = self._seal.id_in(password)
+        id = self.id_of(password)
         assert id
         # On the roll before it is looked up, so that no revocation falls between the two.
         guest = self._guests[key] = _Guest(id)
@@ -261,7 +261,7 @@ def _again(refusal: Refusal) -> Refusal:
 def _for_the_agent(id: str, error: Exception) -> Refusal:
     if isinstance(error, Unreachable):  # which names the broker's address
         return _out_of_touch()
-    if not isinstance(error, ExeatError) or (type(error) is Refusal):
+    if not isinstance(error, ExeatError) or type(error) is Refusal:
         return _again(as_refusal(error))
     note(f"can't serve the credential {id}: {error}")  # it may name a secret's source
     code = Code.CHAIN_INVALID if isinstance(error, Denied) else Code.SECRET_UNAVAILABLE

@@ -32,8 +32,8 @@ _FRAMING = (b"content-length", b"transfer-encoding")
 
 
 class Usher(Protocol):
-    def recognises(self, password: bytes) -> bool:
-        """Whether it was ever issued. Asks nobody."""
+    def id_of(self, password: bytes) -> str | None:
+        """That of its credential, if it was ever issued. Asks nobody."""
 
     async def door_for(self, password: bytes) -> Doorway:
         """Raises `Refusal`."""
@@ -107,15 +107,14 @@ class Porch:
             stream.write(socks.NO_WAY_IN)
             raise ConnectionAbortedError("SOCKS5 is not served here")
         if not self._plain:
-            hint = "begin the proxy's URL with https://, or ask the operator for --plain"
-            raise self._counted(Refusal(Code.MALFORMED_REQUEST, "this proxy takes only TLS", hint))
+            raise self._in_the_clear((await peek_request_head(stream))[0])
         return stream
 
     async def _password(self, stream: Stream) -> tuple[bytes, RequestHead]:
         for _ in range(connect.MAX_CHALLENGES):
             head, size = await peek_request_head(stream)
             shown = passwords_in(head.headers)
-            if password := next(filter(self._usher.recognises, shown), None):
+            if password := next(filter(self._usher.id_of, shown), None):
                 return password, head
             if any(shown):
                 raise self._guessed(stream, head)
@@ -140,6 +139,17 @@ class Porch:
             if not self._waiting[password]:
                 del self._waiting[password]
         door.take_in(stream)
+
+    def _in_the_clear(self, head: RequestHead) -> Refusal:
+        """Some clients ignore `https://`. The operator should learn whose password showed."""
+        reason = "this proxy takes only TLS"
+        hint = "use a client that can speak TLS to a proxy, or ask the operator for --plain"
+        if id := next(filter(None, map(self._usher.id_of, passwords_in(head.headers))), None):
+            reason += f", and the credential {id} was sent without it"
+            return self._gate.refuse(
+                self._entry, Refusal(Code.MALFORMED_REQUEST, reason, hint), head
+            )
+        return self._counted(Refusal(Code.MALFORMED_REQUEST, reason, hint))
 
     def _guessed(self, stream: Stream, head: RequestHead) -> Refusal:
         now, refusal = time.monotonic(), unidentified()

@@ -23,6 +23,7 @@ class Scene:
                 "writer": {"allow": [self.rule], "secrets": ["api"]},
                 "reader": {"allow": [self.rule | {"methods": ["GET"]}], "secrets": ["api"]},
                 "minter": {"allow": [self.rule], "secrets": ["login"]},
+                "asker": {"allow": [self.rule], "ask": [{"host": self.host}]},
                 "stranger": {"allow": [self.rule], "trust": "unverified"},
             },
             "upstream": {"ca_file": ca.file, "hosts": {"api.test": "127.0.0.1"}},

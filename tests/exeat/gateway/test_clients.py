@@ -10,7 +10,7 @@ import pytest
 from tests.support.gateway import Gateway
 from tests.support.git import GitServer
 from tests.support.programs import PATH, program
-from tests.support.upstream import Upstream
+from tests.support.upstream import Upstream, reply
 
 pytestmark = pytest.mark.slow
 
@@ -123,6 +123,15 @@ def test_git_clones_and_pushes(servers, env, tmp_path):
 def test_urllib_needs_the_plain_way_in(scene, gateway):
     env = furnished(scene, gateway.url.replace("https", "http"), "plain")
     assert run(env, sys.executable, "-c", PYTHON + URLLIB, f"https://{scene.host}/") == "ok"
+
+
+def test_urllib_speaks_no_tls_to_a_proxy(scene, env):
+    with Upstream() as listener:
+        listener.answer = reply(status=403)
+        env = env | {"https_proxy": f"https://exeat:password@127.0.0.1:{listener.port}"}
+        command = [sys.executable, "-c", PYTHON + URLLIB, f"https://{scene.host}/"]
+        subprocess.run(command, env=env, capture_output=True, timeout=60)
+        assert listener.requests[0]["Proxy-Authorization"]
 
 
 def test_the_desk_describes_the_agent_and_makes_no_sub_agent(env):

@@ -295,12 +295,15 @@ async def test_a_slow_stranger_is_hung_up_on(serving, monkeypatch, opening):
 
 async def test_plain_and_socks_clients_are_told_no(own, serving):
     async with serving() as here:
-        headers = {"Host": own.host} | own.guest("writer").login
+        guest = own.guest("writer")
+        headers = {"Host": own.host} | guest.login
         with Wire(here.connect()) as plain, Wire(here.connect()) as socks:
             answer = await off(ask, plain, f"GET https://{own.host}/", headers)
             socks.send(b"\x05\x01\x02")
             assert await off(socks.read_to_end) == b"\x05\xff"
-    assert (answer.status, answer.json()["reason"]) == (400, "this proxy takes only TLS")
+    assert (answer.status, "only TLS" in answer.json()["reason"]) == (400, True)
+    [row] = own.project.rows()
+    assert f"{guest.id} was sent without it" in repr(row)
     assert own.site.received == b""
 
 

@@ -1,5 +1,6 @@
 """Several workers as one gateway: restarts, metrics, reloads and draining."""
 
+import json
 import os
 import signal
 import threading
@@ -49,6 +50,18 @@ def test_a_credential_outlives_every_worker_and_the_counts_do_too(scene, gateway
 def test_a_secret_that_mints_is_refused_with_the_cause(scene, gateway):
     answer = scene.guest("minter").get(gateway, scene.host)
     assert (answer.status, "--workers 1" in answer.json()["hint"]) == (503, True)
+
+
+def test_a_held_request_is_approved_from_outside_whichever_worker_has_it(scene, gateway):
+    def waiting():
+        return scene.project.exeat("approvals", "--format", "jsonl").stdout
+
+    with ThreadPoolExecutor() as pool:
+        answer = pool.submit(scene.guest("asker").get, gateway, scene.host)
+        case = json.loads(wait_until(waiting, "the request to be held"))
+        assert scene.site.requests == []
+        assert scene.project.exeat("approvals approve", case["id"]).returncode == 0
+        assert answer.result().status == 200
 
 
 def test_a_reload_reaches_every_worker_and_the_admin_port_stays_out_of_reach(scene, gateway):
