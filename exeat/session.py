@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from exeat.station import Station
 
 ISSUER_CHECK = 1  # seconds between looks at whether a chain file is still trusted
+RETRY = 1  # seconds between tries at a chain that could not be had
 SANDBOX = "a sandbox that exeat did not make"
 
 
@@ -51,6 +52,7 @@ class Session:
         self._renews = renew
         self._held_at = time.time()
         self._failing = False
+        self._retry_at: float | None = None  # after it could not be given its chain
         self._barred: Held | None = None  # the chain, ended, while it is under its floor
 
     @staticmethod
@@ -142,6 +144,10 @@ class Session:
     # What the station calls, to keep the chain in step with the clock and the configuration.
 
     def is_due(self, now: float) -> bool:
+        if self._retry_at is not None:
+            return now >= self._retry_at
+        if self.config.broker and self._is_gone(self.config):
+            return False
         if not self.identity.renewable:  # it stops working when its issuer's key is withdrawn
             return now >= self._held_at + ISSUER_CHECK
         halfway = (self._held_at + self.chain.expires_at) / 2
@@ -161,10 +167,11 @@ class Session:
         except ExeatError as error:
             if not self._failing:
                 note(f"can't renew the chain, and will keep trying: {error}")
-            self._failing = True
+            self._failing, self._retry_at = True, time.time() + RETRY
 
     def hold(self, config: Config, *, or_end: bool = False) -> Held:
         """The chain under `config`. It blocks."""
+        self._retry_at = None
         try:
             if not self._is_gone(config):
                 return self._above_floor(self.identity.hold(config, self.home), config)
@@ -177,6 +184,7 @@ class Session:
             if not or_end:
                 raise
             note(f"{self.chain.path} is cut off: {error}")
+            self._retry_at = time.time() + RETRY
             return Held(self.chain.ended(time.time()), self.family.root.held.key)
 
     def switch(self, signed: Mapping[Member, Held]) -> None:

@@ -4,7 +4,7 @@ import asyncio
 import re
 from collections.abc import Iterable, Mapping
 
-from policies.errors import ExeatError, Refusal
+from policies.errors import Code, ExeatError, Refusal
 from policies.hosts import Endpoint
 from tokenizer.catalogue import AT_BROKER
 from tokenizer.config import SecretConfig, Shape
@@ -138,8 +138,8 @@ class Placeholders:
             return None
         try:
             return await self._store.get(name, self.holder)
-        except Refusal as refusal:
-            return refusal
+        except Refusal as refusal:  # a broker gives a revoked agent nothing, until that is undone
+            return None if refusal.code is Code.CHAIN_REVOKED else refusal
 
 
 def _shown(source: str) -> str:

@@ -56,7 +56,7 @@ class Contact:
         self._line = line
         self._revoked = Revoked.of(())
         self._heard_until = self._beat_until = self._trusted_until = 0.0
-        self._shut_out = False
+        self._shut_out = self._closed = False
         self._fault: Refusal = Unreachable("it has sent no news")
         self._heard = asyncio.Event()
         self._beat_now = asyncio.Event()
@@ -74,6 +74,7 @@ class Contact:
             raise self._fault from None
 
     async def close(self) -> None:
+        self._closed = True
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
@@ -188,10 +189,12 @@ class Contact:
         opened = partial(setattr, self, "_stream")
         with suppress(RuntimeError, ValidationError):  # the loop has closed; or it is not news
             for line in self._line.lines(f"{ROOT}/news", silence, opened):
+                if self._closed:
+                    return
                 loop.call_soon_threadsafe(self._hear, asked, News.model_validate_json(line))
 
     def _hear(self, asked: float, news: News) -> None:
-        if not self._tasks or self._tasks[0].done():
+        if self._closed:
             return
         if news.paths is not None:
             paths: dict[tuple[str, str], set[str]] = {}

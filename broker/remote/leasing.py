@@ -13,13 +13,14 @@ from broker.chains import Chain
 from broker.chores import Chore, Chores
 from broker.leases import UNCAPPED, Claim, Granted, Payer, Renewal
 from broker.remote.batches import Batches
-from broker.remote.contact import Contact
+from broker.remote.contact import Contact, uptime
 from broker.remote.line import Denied, Unreachable
 from broker.remote.seats import Seat, Seats, not_bound
 from broker.remote.wire import Lease, Leased, Leases, News
 from policies.errors import Refusal
 
 RESERVE = Reserve(bytes=2 * 1024 * 1024, requests=256)
+BELIEVED = 0.25  # seconds for which a broker that did not answer is not asked again
 PACED_TICK = 0.25  # under a rate, a block that lies idle slows others down
 
 
@@ -33,6 +34,7 @@ class Leasing:
         self._paced = Allowances(clock)
         self._batches = Batches(self._send)
         self._serials = count(1)
+        self._away: tuple[float, str] | None = None  # until when that is believed, and why
         self._errands: set[asyncio.Task[None]] = set()
         contact.on_news.append(self._recall)
         contact.on_lapse.append(self._start_over)
@@ -103,6 +105,9 @@ class Leasing:
             if allowance:
                 allowance.start_over()
             raise not_bound()
+        # Or all who queue for one block would wait out the broker's silence, one after another.
+        if (away := self._away) and uptime() < away[0] and not renewal.last:
+            raise Unreachable(away[1])
         lease = Lease(
             chain=seat.payers[renewal.payer],
             id=renewal.lease,
@@ -125,6 +130,9 @@ class Leasing:
         body = Leases(leases=[lease for its, lease in asks if its == writer])
         try:
             answers = iter(await contact.ask("POST", contact.path("/leases"), list[Leased], body))
+        except Unreachable as error:
+            self._away = uptime() + BELIEVED, error.cause
+            raise
         except Denied as denied:
             if denied.status != 409:
                 raise Unreachable(denied.reason) from None

@@ -21,7 +21,7 @@ from pydantic import BaseModel, TypeAdapter, ValidationError
 from broker.remote.seats import Seats
 from policies.errors import Code, ExeatError, Refusal
 
-TIMEOUT = 10.0  # for each silence
+TIMEOUT = 8.0  # for each silence
 CONNECT_TIMEOUT = 3.0
 PATIENCE = 1.5  # seconds in which to find another replica
 MAX_IDLE, IDLE_SECONDS = 4, 45  # connections kept; load balancers drop one after a minute
@@ -71,13 +71,14 @@ class Line:
         """Calls in one `lane` share connections, and so tend to reach one replica."""
         content = body.model_dump_json().encode() if isinstance(body, BaseModel) else None
         content = orjson.dumps(body) if isinstance(body, dict) else content
-        give_up, pause = time.monotonic() + PATIENCE, 0.0
+        give_up, pause = 0.0, 0.0
         while True:
             try:
                 data = self._exchange(method, path, content, timeout, lane)
                 break
             except Unreachable:
                 self.hang_up()  # the rest may lead to the same dead replica
+                give_up = give_up or time.monotonic() + PATIENCE
                 if time.monotonic() + pause >= give_up:
                     raise
                 time.sleep(pause)

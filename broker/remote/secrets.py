@@ -17,6 +17,7 @@ from broker.remote.wire import ROOT, Given, Ref, Value, Want, Wants
 from policies.errors import Code, Refusal
 from tokenizer.config import SecretConfig
 from tokenizer.context import Holder
+from tokenizer.entry import SOONEST
 from tokenizer.secret import Secret, unavailable
 from tokenizer.store import CLOSE_SECONDS, SecretStore
 
@@ -43,6 +44,7 @@ class _Purse:
     names: set[str] = field(default_factory=set)
     kept: dict[str, _Kept] = field(default_factory=dict)
     ref: Ref | None = None
+    links: tuple[str, ...] = ()  # the chain that last asked
     asked: float = 0.0
     used: float = 0.0
     flight: asyncio.Task[dict[str, Refusal]] | None = None
@@ -117,6 +119,8 @@ class RemoteSecrets(SecretStore):
                 self._refresh(purse)
 
     def _period(self, purse: _Purse, now: float) -> float:
+        if purse.holder and purse.holder.links != purse.links:  # its chain has been renewed
+            return SOONEST
         busy = now - purse.used < IDLE_REFRESH
         return min([IDLE_REFRESH, *(self.configs[name].refresh for name in purse.names if busy)])
 
@@ -127,7 +131,7 @@ class RemoteSecrets(SecretStore):
 
     async def _fetch(self, purse: _Purse) -> dict[str, Refusal]:
         holder, names, configs = purse.holder, tuple(purse.names), self.configs
-        links = holder.links if holder else ()
+        links = purse.links = holder.links if holder else ()
         asked = purse.asked = uptime()
         try:
             purse.ref = self._seats.ref(links) if holder else self._seats.any_ref()

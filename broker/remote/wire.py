@@ -63,6 +63,8 @@ class Charter(Reply):
     name: str
     strict: bool
     project: str
+    runs: list[str]
+    """The agents that it may run. `sections` has their ancestors too."""
     sections: dict[str, Any]
     """As in `exeat.yaml`, less every source and path."""
     certificates: dict[str, str]

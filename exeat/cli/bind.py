@@ -5,6 +5,7 @@ you must be a launcher of the agent's team, and the sidecar's identity must be a
 """
 
 import argparse
+import asyncio
 import re
 from contextlib import closing
 
@@ -56,5 +57,5 @@ def _bind_here(args: argparse.Namespace, wish: Wish) -> str:
         def record(sidecar: str) -> None:
             stores.archive.record("bind_order", about | {"sandbox": wish.sandbox, "by": by})
 
-        Vacancies(stores.papers).fill(wish, config.project, path, by, record)
+        asyncio.run(Vacancies(stores).fill(wish, config.project, path, by, record))
     return path

@@ -23,7 +23,7 @@ from broker.remote.wire import Asking, Attested, Binding, Presenting, Ref, chall
 from broker.revocations import Revocation, Revoked
 from exeat.config import Config
 from exeat.identity import admit
-from exeat.service.errors import Forbidden
+from exeat.service.errors import Forbidden, TooMany
 from exeat.service.principal import Principal
 from exeat.service.service import Service
 from policies.errors import Code, Refusal
@@ -32,6 +32,7 @@ KIND, VERSION = "binding", 1
 MAX_SKEW = 300  # seconds between a proof's time and the broker's
 REMEMBERED = 30  # seconds for which a binding is not read, or its issuer checked, again
 MAX_REMEMBERED = 50_000  # bindings
+BURST, A_SECOND = 20_000, 100  # for one identity, on one replica
 MAX_EXTENSIONS = 256  # remembered for each
 
 
@@ -68,6 +69,7 @@ class Bindings:
         self._service = service
         self._known: dict[str, _Known] = {}
         self._revocations: tuple[str, list[Revocation], Revoked] | None = None
+        self._debts: dict[str, float] = {}  # by identity: when it will have none
         self._reading = threading.Lock()
 
     def bind(self, who: Principal, asking: Asking, launched_by: str | None = None) -> Binding:
@@ -75,6 +77,7 @@ class Bindings:
         # One that does not exist is refused alike, so that no other team's names are told.
         if name not in config.agents or not who.may_run(config.agent_path(name)):
             raise _may_not(who, name)
+        self.charge(who)
         holder = Ed25519PublicKey.from_public_bytes(keys.decode(asking.holder))
         home, task = self._service.home, asking.task
         chain = mint_for(
@@ -86,6 +89,7 @@ class Bindings:
         return self._keep(who, chain, config, launched_by, agent=name)
 
     def present(self, who: Principal, presenting: Presenting) -> Binding:
+        self.charge(who)
         config, now = self._service.config, time.time()
         chain = admit(list(presenting.links), config, self._service.home, now)
         try:
@@ -100,6 +104,15 @@ class Bindings:
         if not who.may_run(chain.path, chain.issuer):
             raise _may_not(who, f"{chain.path} of the issuer {chain.issuer}")
         return self._keep(who, chain, config, None, agent=None)
+
+    def charge(self, who: Principal) -> None:
+        """For a binding or a writer, each of which leaves something in the stores."""
+        now = time.monotonic()
+        paid_until = max(now, self._debts.get(who.id, 0)) + 1 / A_SECOND
+        if paid_until > now + BURST / A_SECOND:
+            reason = f"after {BURST:,} bindings, an identity may ask for {A_SECOND} each second"
+            raise TooMany(reason, "try again shortly")
+        self._debts[who.id] = paid_until
 
     def unbind(self, who: Principal, binding: str) -> None:
         self._known.pop(name := _paper(who, binding), None)
@@ -182,6 +195,7 @@ class Bindings:
         return known
 
     def forget_unused(self) -> None:
+        self._debts = {who: at for who, at in list(self._debts.items()) if at > time.monotonic()}
         stale = time.monotonic() - 10 * REMEMBERED
         for name in [name for name, known in list(self._known.items()) if known.until < stale]:
             self._known.pop(name, None)

@@ -84,11 +84,13 @@ class Custody:
                 return Given(fault=Fault.of(claimed))
             proxy = self._service.config.upstream.proxy
             # Whoever dials for an agent needs the corporate proxy's login, though no chain has it.
-            if name not in claimed.good().secrets and name != (proxy and proxy.credentials):
+            chain = claimed.chain
+            login = proxy and name == proxy.credentials and who.may_run(chain.path, chain.issuer)
+            if not login and name not in claimed.good().secrets:
                 reason = f"{claimed.chain.path} is not granted the secret {name}"
                 raise Refusal(Code.PLACEHOLDER_MISUSE, reason)
             config = self.store.configs.get(name)
-            scoped = config and config.is_scoped and name in claimed.secrets
+            scoped = config and config.is_scoped and not login
             holder = self._holder((who.id, want.holder), claimed.chain) if scoped else None
             secret = await self.store.get(name, holder)
             lifetime = self.store.lifetime(name, holder)

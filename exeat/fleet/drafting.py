@@ -57,6 +57,7 @@ class Edition:
             name=who.name,
             strict=config.service.strict,
             project=config.project,
+            runs=runs,
             sections=sections,
             certificates=self._certificates,
             rules=self.rules.within(who.runs.roots).model_dump(mode="json"),

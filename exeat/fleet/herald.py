@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import AsyncGenerator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 from broker.remote.contact import news_every
@@ -40,6 +41,7 @@ class Herald:
         self._listeners: set[_Listener] = set()
         self._newcomers: set[_Listener] = set()
         self._hinted = asyncio.Event()
+        self._thread = ThreadPoolExecutor(1, "herald")  # so that a revocation waits in no queue
         self._read_at = -STALE  # when the last read that succeeded began
         self._version = self._edition = ""
         self._revocations: list[Revocation] = []
@@ -60,6 +62,7 @@ class Herald:
                 if self._listeners:
                     await self._look()
         finally:
+            self._thread.shutdown(wait=False)
             for cancel in cancels:
                 cancel()
 
@@ -99,9 +102,12 @@ class Herald:
             self._newcomers.discard(listener)
 
     async def _look(self) -> None:
+        loop = asyncio.get_running_loop()
         began, before = time.monotonic(), (self._version, self._edition)
         try:
-            self._version, self._revocations, self._edition = await asyncio.to_thread(self._read)
+            self._version, self._revocations, self._edition = await loop.run_in_executor(
+                self._thread, self._read
+            )
         except Exception as error:
             if began < self._read_at + 2 * POLL:
                 log.error("sidecars get no news from this replica: %s", error)

@@ -11,7 +11,7 @@ from broker.keyfiles import read_private_key, read_unverified_links
 from broker.minting import Held, add_task
 from broker.remote.line import Line
 from broker.remote.seats import Seat
-from broker.remote.wire import ROOT, Asking, Binding, Presenting, Ref, challenge
+from broker.remote.wire import ROOT, Asking, Binding, Presenting, challenge
 from exeat.config import Config
 from exeat.fleet.charter import Joined, explaining, joined
 from exeat.fleet.link import line_to
@@ -31,13 +31,15 @@ def at_broker(
     config = joined(config, state_home())
     if chain:
         return Presented(config, chain, key, task)
-    who = f"the broker lets {config.charter.name} run"
-    if not config.agents:
+    who, runs = f"the broker lets {config.charter.name} run", config.charter.runs
+    if not runs:
         raise ExeatError(f"{who} no agent", "add it under `identities:` in the broker's exeat.yaml")
-    if agent is not None and agent not in config.agents:
-        hint = suggest(agent.rpartition("/")[2], config.agents, "agents")
+    if agent is None and len(runs) > 1:
+        raise ExeatError("name an agent with --agent", suggest("", runs, "agents"))
+    if agent is not None and agent not in runs:
+        hint = suggest(agent.rpartition("/")[2], runs, "agents")
         raise ExeatError(f"{who} no agent {agent!r}", hint)
-    return Bound(config.choose_agent(agent), task)
+    return Bound(agent or runs[0], task)
 
 
 class Bound(Identity):
@@ -59,6 +61,8 @@ class Bound(Identity):
 
     def hold(self, config: Config, home: Path, now: float | None = None) -> Held:
         now, config = time.time() if now is None else now, joined(config, home)
+        if self._name not in config.charter.runs:
+            raise ExeatError(f"the broker does not let {config.charter.name} run {self._name}")
         made_of = [(name, config.agents[name]) for name in lineage(config.agents, self._name)]
         held, unchanged = self._held, made_of == self._made_of and self._seat and self._seat.users
         if held and unchanged and (self.once or now < self._reuse_until):
@@ -133,8 +137,7 @@ class Presented(Identity):
 
     def _check(self, line: Line, held: Held, now: float) -> None:
         try:
-            ref: Ref = line.seats.ref(self._links)
-            line.call("POST", f"{ROOT}/standings", object, ref)
+            line.call("POST", f"{ROOT}/standings", object, line.seats.ref(self._links))
             self._ended = None
         except Refusal as refusal:
             # While the broker is away, the time for which a sidecar may carry on decides.

@@ -1,24 +1,30 @@
-"""Sidecars that wait for an agent, and launchers' orders for them. Every method blocks."""
+"""Sidecars that wait for an agent, and launchers' orders for them. All but `fill` blocks."""
 
+import asyncio
 import hashlib
 import secrets
 import time
 from collections.abc import Callable
-from typing import Annotated, Literal
+from functools import cache
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from pydantic import Field
 
 from broker.chains import LOCAL_ISSUER
 from broker.remote.wire import Id, Reply
 from broker.scope import Scope
-from broker.stores.interface import Paper, Papers
+from broker.stores.interface import Paper
 from exeat.service.errors import Conflict, NotFound
 from policies.errors import ExeatError
 from policies.model import Model, Name
 
+if TYPE_CHECKING:
+    from broker.stores.opening import Stores
+
 KIND = "vacancy"
 LASTS = 20  # seconds, unless its sidecar says again that it waits
 PATIENCE = 20  # seconds for which a launcher waits for the sidecar
+ARRIVAL = 1.5  # and for one that is just starting
 PAUSE = 0.05
 
 
@@ -67,8 +73,8 @@ class Vacancy(Reply):
 
 
 class Vacancies:
-    def __init__(self, papers: Papers) -> None:
-        self._papers = papers
+    def __init__(self, stores: "Stores") -> None:
+        self._papers, self._events = stores.papers, stores.events
 
     def offer(self, sandbox: str, identity: str, key: str, name: str, runs: Scope) -> Order | None:
         """Say that the sidecar waits, and take its order if there is one."""
@@ -104,58 +110,56 @@ class Vacancies:
         if paper and vacancy and vacancy.owner == _owner(identity, key):
             self._papers.delete(KIND, sandbox, if_version=paper.version)
 
-    def fill(
-        self,
-        wish: Wish,
-        project: str,
-        path: str,
-        by: str,
-        record: Callable[[str], object],
-        nudge: Callable[[], object] = lambda: None,
+    async def fill(
+        self, wish: Wish, project: str, path: str, by: str, record: Callable[[str], object]
     ) -> None:
         """Returns once the sidecar serves the agent at `path`. `record` is told its identity."""
         order = Order(id=secrets.token_hex(8), agent=wish.agent, task=wish.task, by=by)
-        recorded = False
-        while True:
-            paper, vacancy = self._read(wish.sandbox)
-            # One that may not run the agent is refused alike, so that no other team's is told of.
-            if not vacancy or not vacancy.runs.covers(LOCAL_ISSUER, project, path):
+        began, record = time.monotonic(), cache(record)
+        while not await asyncio.to_thread(self._place, wish.sandbox, order, project, path, record):
+            if time.monotonic() > began + ARRIVAL:
                 reason = f"no sidecar that may run {path} waits as {wish.sandbox}"
                 raise NotFound(reason, "`exeat serve --unbound` prints the name that it waits by")
-            if vacancy.order and not vacancy.error:
-                raise Conflict(f"{wish.sandbox} has been given an agent already")
-            if not recorded:  # first, so that nothing is bound without a record
-                record(vacancy.sidecar)
-                recorded = True
-            told = vacancy.model_copy(update={"order": order, "error": None})
-            if self._write(wish.sandbox, told, paper, paper and paper.expires):
-                break
-        nudge()
-        self._await_outcome(wish.sandbox, order)
+            await asyncio.sleep(PAUSE)
+        while not await asyncio.to_thread(self._is_carried_out, wish.sandbox, order):
+            if time.monotonic() > began + PATIENCE:
+                reason = f"{wish.sandbox} has not said that it took {order.agent}"
+                raise Conflict(reason, "see its log")
+            await asyncio.sleep(PAUSE)
 
-    def _await_outcome(self, sandbox: str, order: Order) -> None:
-        give_up = time.monotonic() + PATIENCE
-        while time.monotonic() < give_up:
-            paper, vacancy = self._read(sandbox)
-            if not (paper and vacancy and vacancy.order == order):
-                break
-            if vacancy.error:
-                raise ExeatError(f"{sandbox} could not take {order.agent}: {vacancy.error}")
-            if vacancy.error is not None:
-                self._papers.delete(KIND, sandbox, if_version=paper.version)
-                return
-            time.sleep(PAUSE)
-        raise Conflict(f"{sandbox} has not said that it took {order.agent}", "see its log")
+    def _place(
+        self, sandbox: str, order: Order, project: str, path: str, record: Callable[[str], object]
+    ) -> bool:
+        paper, vacancy = self._read(sandbox)
+        # One that may not run the agent is as one that is not there: it may be another team's.
+        if not (paper and vacancy and vacancy.runs.covers(LOCAL_ISSUER, project, path)):
+            return False
+        if vacancy.order and not vacancy.error:
+            raise Conflict(f"{sandbox} has been given an agent already")
+        record(vacancy.sidecar)  # first, so that nothing is bound without a record
+        if not self._write(
+            sandbox, vacancy.model_copy(update={"order": order, "error": None}), paper
+        ):
+            return self._place(sandbox, order, project, path, record)
+        self._events.publish(KIND, {"sandbox": sandbox})
+        return True
+
+    def _is_carried_out(self, sandbox: str, order: Order) -> bool:
+        paper, vacancy = self._read(sandbox)
+        if not (paper and vacancy and vacancy.order == order) or vacancy.error is None:
+            return False
+        if vacancy.error:
+            raise ExeatError(f"{sandbox} could not take {order.agent}: {vacancy.error}")
+        self._papers.delete(KIND, sandbox, if_version=paper.version)
+        return True
 
     def _read(self, sandbox: str) -> tuple[Paper | None, Vacancy | None]:
         paper = self._papers.get(KIND, sandbox)
         return paper, Vacancy.model_validate(paper.body) if paper else None
 
-    def _write(
-        self, sandbox: str, vacancy: Vacancy, old: Paper | None, expires: float | None = None
-    ) -> bool:
+    def _write(self, sandbox: str, vacancy: Vacancy, old: Paper | None) -> bool:
         body, version = vacancy.model_dump(mode="json"), old.version if old else 0
-        expires = expires or time.time() + LASTS
+        expires = time.time() + LASTS
         return bool(self._papers.put(KIND, sandbox, body, expires=expires, if_version=version))
 
 

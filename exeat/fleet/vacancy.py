@@ -12,7 +12,7 @@ from broker.remote.wire import ROOT
 from broker.scope import Scope
 from broker.stores.config import StoresConfig
 from broker.stores.opening import open_stores
-from exeat.fleet.charter import latest
+from exeat.fleet.charter import joined, latest
 from exeat.fleet.identities import Bound
 from exeat.fleet.link import line_to
 from exeat.fleet.vacancies import Order, Outcome, Vacancies, Waiting
@@ -38,7 +38,7 @@ async def await_binding(station: Station, sandbox: str, admit: Admit) -> Session
     if station.config.broker:
         return await _wait(_AtBroker(station, sandbox, key), key, admit)
     with closing(await asyncio.to_thread(open_stores, StoresConfig(), station.home)) as stores:
-        return await _wait(_Here(station, sandbox, key, Vacancies(stores.papers)), key, admit)
+        return await _wait(_Here(station, sandbox, key, Vacancies(stores)), key, admit)
 
 
 class _Board(Protocol):
@@ -110,7 +110,8 @@ class _AtBroker:
 
     async def identity(self, order: Order) -> Identity:
         station = self._station
-        if order.agent not in station.config.agents:  # the news of it may be on its way
+        if order.agent not in joined(station.config, station.home).charter.runs:
+            # The news of it may be on its way.
             await station.reload(await asyncio.to_thread(latest, station.config, station.home))
         return Bound(order.agent, order.task, (self._sandbox, self._key))
 

@@ -10,18 +10,21 @@ import json
 import socket
 import ssl
 import threading
-from contextlib import ExitStack, asynccontextmanager, suppress
+import time
+from contextlib import ExitStack, asynccontextmanager, closing, suppress
 from itertools import count
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
+from broker.remote.line import on_a_thread
 from exeat.config import load
 from exeat.identity import Identity
 from exeat.station import Station
 from sidecar.listeners import Listeners
 from tests.support.ca import Ca
 from tests.support.fleet import InProcess
-from tests.support.upstream import Upstream
+from tests.support.upstream import Upstream, chunked_head
+from tests.support.wire import chunk
 
 REAL = "ghp_R3alR3alT0kenT0ken9x8y7z6w5v4u3t2s1Q"
 OTHER = "sk-0therS3cretThatOnlyPayrollHas0123456789"
@@ -38,7 +41,7 @@ class Site(ExitStack):
 
     def __init__(self, folder, more=None, kind=InProcess, **options):
         super().__init__()
-        self.folder, self._numbers = folder, count(1)
+        self.folder, self._numbers, self._changed = folder, count(1), False
         self.ca = Ca(folder / "upstream-ca")
         self.api = self.enter_context(Upstream(self.ca.server_context("api.test")))
         self.host = f"api.test:{self.api.port}"
@@ -70,6 +73,27 @@ class Site(ExitStack):
             ],
             "upstream": {"ca_file": self.ca.file, "hosts": {"api.test": "127.0.0.1"}},
         }
+
+    def change(self, **sections):
+        """Reload the broker. The entries of a section that is a mapping are added to its own."""
+        self._changed = True
+        merged = {
+            key: self.config.get(key, {}) | value if isinstance(value, dict) else value
+            for key, value in sections.items()
+        }
+        self.fleet.reload(self.config | merged)
+
+    def restore(self):
+        if self._changed:
+            self.fleet.reload(self.config)
+        self._changed = False
+
+    def stream(self, request, wire):
+        """An upstream's answer that never ends."""
+        wire.send(chunked_head())
+        while True:
+            wire.send(chunk(b"tick\n"))
+            time.sleep(0.05)
 
     def machine(self, identity="web", config=None, url=None):
         config = dict(config or {})
@@ -137,6 +161,19 @@ class Agent:
                 line.close()
 
         return await asyncio.to_thread(ask)
+
+    async def streaming(self):
+        """A future for the time at which an endless reply, now begun, is cut."""
+        line, reply = await asyncio.to_thread(self.open, "/stream")
+        assert reply.status == 200
+
+        def read():
+            with suppress(OSError, http.client.HTTPException), closing(line):
+                while reply.read1():
+                    pass
+            return time.monotonic()
+
+        return on_a_thread(read)
 
     async def until(self, code, **request):
         """Ask until the refusal has this code, or with None, until there is no refusal."""

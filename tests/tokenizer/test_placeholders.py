@@ -1,10 +1,11 @@
 import re
+from contextlib import closing
 
 import pytest
 
 from policies.errors import ExeatError
 from tokenizer.config import SecretConfig
-from tokenizer.placeholders import Placeholders
+from tokenizer.placeholders import Placeholders, invent_placeholders
 from tokenizer.store import SecretStore
 
 RANDOM = "Zq8wN3xK5vB7mC1dF9gH2jL4pR6tY0sA8eUi"
@@ -66,3 +67,16 @@ async def test_a_lasting_fault_issues_nothing(other, message):
         await placeholders.issue(["a", "b"])
     assert RANDOM not in str(error.value)
     assert placeholders.environment() == {}
+
+
+async def test_placeholders_that_were_chosen_elsewhere_are_adopted_if_they_are_sound():
+    keys = {"source": "env:REAL", "hosts": ["api.test"], "shape": {"prefix": "sk-"}}
+    configs = {name: SecretConfig.model_validate(keys | {"env": name}) for name in "AB"}
+    given = invent_placeholders(configs)
+    with closing(SecretStore(configs, {"REAL": "a-real-value-0123456789"})) as store:
+        for bad in ({"A": "short"}, {"A": "with a space in it"}, {"A": given["B"] + "x"}):
+            with pytest.raises(ExeatError, match="the placeholder given for"):
+                await Placeholders(store).issue("AB", given | bad)
+        await (placeholders := Placeholders(store)).issue("A", given)
+        assert placeholders.environment() == {"A": given["A"]}
+    assert given["A"].startswith("sk-")

@@ -26,7 +26,7 @@ def bind(service: Service, who: Principal, body: Asking) -> Binding:
     by = None
     if body.vacancy:
         sandbox, key = body.vacancy
-        order = Vacancies(service.stores.papers).ordered(sandbox, who.id, key)
+        order = Vacancies(service.stores).ordered(sandbox, who.id, key)
         if order is None or (order.agent, order.task) != (body.agent, body.task):
             raise Forbidden(f"no launcher has ordered {body.agent} for {sandbox}")
         by = order.by
@@ -56,7 +56,7 @@ def unbind(service: Service, who: Principal, body: Unbinding) -> None:
 async def wait(service: Service, who: Principal, sandbox: Name, body: Waiting) -> list[Order]:
     """Wait a few seconds for a launcher's order, of which there is one at most."""
     loop, nudged = asyncio.get_running_loop(), asyncio.Event()
-    offer, until = Vacancies(service.stores.papers).offer, time.monotonic() + LONG_POLL
+    offer, until = Vacancies(service.stores).offer, time.monotonic() + LONG_POLL
     cancel = service.stores.events.subscribe(
         KIND, lambda it: it["sandbox"] == sandbox and loop.call_soon_threadsafe(nudged.set)
     )
@@ -77,19 +77,19 @@ async def wait(service: Service, who: Principal, sandbox: Name, body: Waiting) -
 @route("PUT", VACANCY, to=SIDECARS)
 def answer(service: Service, who: Principal, sandbox: Name, body: Outcome) -> None:
     """Say whether an order was carried out."""
-    Vacancies(service.stores.papers).answer(sandbox, who.id, body)
+    Vacancies(service.stores).answer(sandbox, who.id, body)
 
 
 @route("DELETE", VACANCY, to=SIDECARS)
 def withdraw(service: Service, who: Principal, sandbox: Name, body: Waiting) -> None:
     """Stop waiting for an agent."""
-    Vacancies(service.stores.papers).withdraw(sandbox, who.id, body.key)
+    Vacancies(service.stores).withdraw(sandbox, who.id, body.key)
 
 
 @route("POST", "/v1/bindings", to=Role.LAUNCHER, only="broker")
-def order(service: Service, who: Principal, body: Wish) -> str:
+async def order(service: Service, who: Principal, body: Wish) -> str:
     """Give a waiting sidecar one of the team's agents. Returns its path, once it is served."""
-    config, stores = service.config, service.stores
+    config = service.config
     path = body.agent in config.agents and config.agent_path(body.agent)
     # An agent that does not exist is refused alike, so that no other team's names are told.
     if not (path and who.scope(Role.LAUNCHER).covers(LOCAL_ISSUER, config.project, path)):
@@ -97,11 +97,11 @@ def order(service: Service, who: Principal, body: Wish) -> str:
         raise Forbidden(reason, "check the name, or ask an admin")
     about = {"issuer": LOCAL_ISSUER, "project": config.project, "agent": (path := body.path(path))}
     about["sandbox"] = body.sandbox
-    Vacancies(stores.papers).fill(
-        *(body, config.project, path, who.name),
-        record=lambda sidecar: service.record(who, "bind_order", about | {"sidecar": sidecar}),
-        nudge=lambda: stores.events.publish(KIND, {"sandbox": body.sandbox}),
-    )
+
+    def record(sidecar: str) -> None:
+        service.record(who, "bind_order", about | {"sidecar": sidecar})
+
+    await Vacancies(service.stores).fill(body, config.project, path, who.name, record)
     return path
 
 

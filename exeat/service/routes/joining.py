@@ -9,6 +9,7 @@ from aiohttp import web
 from broker.remote.contact import lapse_after
 from broker.remote.wire import ROOT, Charter, Id, Terms
 from broker.stores.errors import Lapsed
+from exeat.fleet.bindings import Bindings
 from exeat.fleet.drafting import Editions
 from exeat.fleet.herald import Herald
 from exeat.service.errors import Conflict
@@ -28,6 +29,7 @@ def charter(service: Service, who: Principal) -> Charter:
 @route("POST", f"{ROOT}/writers", to=SIDECARS)
 def register(service: Service, who: Principal) -> Terms:
     """Register a sidecar process, which may then hold leases."""
+    service.part(Bindings).charge(who)
     settings = service.config.service
     writer = service.stores.writers.register(who.id, lapse_after(settings.offline))
     return Terms(writer=writer.id, offline=settings.offline, report=settings.report)

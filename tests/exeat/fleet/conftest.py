@@ -19,8 +19,4 @@ def site(shared):
     """Its configuration is put back after each test."""
     yield shared
     shared.api.reset()
-    if shared.fleet.project.config["agents"] != shared.config["agents"] or any(
-        shared.fleet.project.config.get(key) != shared.config.get(key)
-        for key in {*shared.fleet.project.config, *shared.config} - {"service"}
-    ):
-        shared.fleet.reload(shared.config)
+    shared.restore()
