@@ -6,7 +6,6 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from exeat.cost.shared import SharedWarden
-from exeat.desk.furnishing import trust_files
 from exeat.placement import Placement, require_floor
 from exeat.runtimes.base import LastingSandbox
 from exeat.sandboxes.commands import Asked
@@ -129,7 +128,7 @@ class Running:
     async def _start(self, files: Path, writable: bool) -> None:
         site, station = self._site, self._site.station
         sandbox, cgroup = await in_thread(site.build, files, self.placement, writable, self._undo)
-        laid = await in_thread(trust_files, station.ca_pem, site.config, station.home)
+        laid = await in_thread(site.files_to_lay)
         listeners = await sandbox.listeners()
         for warning in sandbox.warnings:
             site.warn_once(warning)

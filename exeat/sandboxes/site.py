@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import threading
 import time
 from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
@@ -17,6 +18,7 @@ from exeat.config import Config
 from exeat.cost.cgroups import Cgroup
 from exeat.cost.hierarchies import usable_folders
 from exeat.cost.processes import ProcessTable
+from exeat.desk.furnishing import trust_files
 from exeat.identity import Identity
 from exeat.placement import Placement
 from exeat.profiles import Profile
@@ -51,6 +53,7 @@ class Site:
         self.templates = Templates()
         self.processes = ProcessTable()
         self.is_closing = False
+        self._laying = threading.Lock()
         self._warned: set[str] = set()
         self._signed: dict[tuple[str, str | None], Signed] = {}
         self._tasks: set[asyncio.Task[Any]] = set()
@@ -103,6 +106,11 @@ class Site:
         if self.station.broker.revoked(chain):
             raise Refusal(Code.CHAIN_REVOKED, f"{chain.path} has been revoked", "stop this work")
 
+    def files_to_lay(self) -> dict[Path, bytes]:
+        """It blocks. The first call makes them, and the others wait for that."""
+        with self._laying:
+            return trust_files(self.station.ca_pem, self.config, self.station.home)
+
     def build(
         self, files: Path, placement: Placement, writable: bool, undo: ExitStack
     ) -> tuple[LastingSandbox, Cgroup | None]:
@@ -146,8 +154,14 @@ class Site:
         if self.is_closing:
             work.close()
             raise Refusal(Code.SHUTTING_DOWN, "the manager of sandboxes is shutting down")
+        task = self.begin(work)
         try:
-            return await asyncio.shield(self.begin(work))
+            if not task.done():
+                await asyncio.wait([task])  # which passes no cancellation on
+            return task.result()
+        except asyncio.CancelledError:
+            task.add_done_callback(_report_unheard)
+            raise
         except OSError as error:
             raise ExeatError(f"can't keep the sandbox's files: {error.strerror or error}") from None
 
@@ -169,6 +183,13 @@ async def seen_through[T](work: Awaitable[T]) -> T:
 
 async def in_thread[*Args, T](work: Callable[[*Args], T], *args: *Args) -> T:
     return await seen_through(asyncio.get_running_loop().run_in_executor(_THREADS, work, *args))
+
+
+def _report_unheard(task: asyncio.Task[Any]) -> None:
+    """Its caller has gone. A refusal is then of no interest, but a fault is."""
+    error = None if task.cancelled() else task.exception()
+    if error and not isinstance(error, ExeatError):
+        note(f"warning: a change to a sandbox failed: {error!r}")
 
 
 def needs_cgroup(config: Config, profile: Profile | None) -> bool:
