@@ -34,7 +34,7 @@ class Manager:
     @asynccontextmanager
     async def open(cls, station: Station) -> AsyncIterator[Self]:
         """On the way out, ephemeral sandboxes are removed and the others hibernated."""
-        with closing(Store(station.home)) as store:
+        with closing(Store(station.home, station.config.project)) as store:
             site = Site(station, store)
             roster = Roster(site)
             await roster.recover()

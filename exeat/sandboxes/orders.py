@@ -64,14 +64,11 @@ def life_of(order: Order, config: Config, profile: str | None) -> int:
     return order.ttl or longest
 
 
-def new_record(
-    order: Order, config: Config, identifier: str, placement: Placement, life: int
-) -> Record:
+def new_record(order: Order, identifier: str, placement: Placement, life: int) -> Record:
     now = time.time()
     return Record(
         id=identifier,
         name=order.name or identifier,
-        project=config.project,
         owner=order.owner,
         team=order.team,
         visibility=order.visibility,

@@ -34,12 +34,10 @@ class Roster:
         self._not_before: dict[Box, float] = {}
 
     async def recover(self) -> None:
-        """Another project's sandboxes wait for that project's manager."""
         for record in await in_thread(lambda: list(self._site.store.recover())):
-            if record.project == self._site.config.project:
-                self._add(box := Box(self._site, record))
-                if record.persistence == "ephemeral":
-                    await self.remove(box, MANAGER, "recovered")
+            self._add(box := Box(self._site, record))
+            if record.persistence == "ephemeral":
+                await self.remove(box, MANAGER, "recovered")
 
     def find(self, name: str) -> Box:
         if name not in self._known or name.startswith("["):
@@ -135,7 +133,7 @@ class Roster:
             if key in self._known or key in self._making:
                 raise Conflict(f"there is {what} already", "use that one, or remove it")
         if len(self.boxes) + self._unmade >= (limit := self._site.config.sandboxes.max_sandboxes):
-            reason = f"this host has {limit} sandboxes"
+            reason = f"this project has {limit} sandboxes"
             raise OverLimit(reason, "remove some, or raise sandboxes.max_sandboxes")
         taken = dict.fromkeys(filter(None, (order.name, slot)), done := asyncio.Event())
         self._making |= taken
@@ -159,7 +157,7 @@ class Roster:
     ) -> Box:
         site, placement = self._site, running.placement
         try:
-            record = new_record(order, site.config, running.id, placement, life)
+            record = new_record(order, running.id, placement, life)
             record.warm, record.forked_from = warm, forked_from
             box = Box(site, record, running)
             if order.agent is not None:

@@ -1,9 +1,10 @@
 """The sandboxes on the disk. A record is replaced whole, and is what makes a folder count.
 
-sandboxes/lock                     held by the one manager
-sandboxes/ID/record.json
-sandboxes/ID/files-N/              home/ and workspace/
-sandboxes/ID/snapshot-HEX/         the same
+sandboxes/PROJECT/
+    lock                  held by the one manager
+    ID/record.json
+    ID/files-N/           home/ and workspace/
+    ID/snapshot-N/        the same
 """
 
 import fcntl
@@ -54,7 +55,6 @@ class Record(BaseModel):
     version: int = VERSION
     id: str
     name: str
-    project: str
     owner: str
     team: str | None
     visibility: Visibility
@@ -79,17 +79,21 @@ class Record(BaseModel):
 class Store:
     """Every method blocks."""
 
-    def __init__(self, home: Path) -> None:
+    def __init__(self, home: Path, project: str) -> None:
         home.mkdir(mode=0o700, parents=True, exist_ok=True)
-        self._top = real(home) / "sandboxes"
+        (home / "sandboxes").mkdir(mode=0o700, exist_ok=True)
+        self._top = real(home) / "sandboxes" / project
         self._top.mkdir(mode=0o700, exist_ok=True)
         self._lock = (self._top / "lock").open("w")
         try:
             fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             self._lock.close()
-            reason = f"another process manages the sandboxes in {home}"
-            raise Conflict(reason, "use that one, or set another EXEAT_HOME") from None
+            raise Conflict(
+                f"another process manages the sandboxes of the project {project}",
+                "stop it with `exeat sandbox serve --stop -c ITS-FILE`, or give this file another "
+                "`project:`",
+            ) from None
 
     def close(self) -> None:
         self._lock.close()

@@ -94,12 +94,22 @@ def pack(workspace: Path, path: str, into: IO[bytes], quota: Quota) -> None:
         _pack(folder, [], archive, quota)
 
 
-def unpack(workspace: Path, path: str, content: IO[bytes], quota: Quota) -> None:
-    """Into the folder `path`. The whole archive is checked before anything is written."""
+def unpack(
+    workspace: Path,
+    path: str,
+    content: IO[bytes],
+    quota: Quota,
+    admit: Callable[[list[str], tarfile.TarInfo], bool] | None = None,
+) -> None:
+    """Into the folder `path`. The whole archive is checked before anything is written.
+
+    `admit` sees each member first. It may change the mode, or return False to leave it out.
+    """
     top = names_in(path)
     try:
         with tarfile.open(fileobj=(source := _Rationed(content)), mode="r:") as archive:
             members = list(_checked(_members(archive, source), quota, len(top)))
+            members = [each for each in members if admit is None or admit(*each)]
             with _explained("write", path), _folder(workspace, top, make=True):
                 pass
             for names, member in members:

@@ -33,7 +33,7 @@ class Yard:
 
     def __init__(self, folder, monkeypatch, config=None, project=None):
         self.project = project or Project(folder, config or {})
-        self.top = self.project.home / "sandboxes"
+        self.top = self.project.home / "sandboxes" / self.project.name
         monkeypatch.setenv("EXEAT_HOME", str(self.project.home))
         monkeypatch.setenv("PATH", "/usr/bin:/bin")
         monkeypatch.chdir(self.project.work)

@@ -15,6 +15,7 @@ import pytest
 from exeat.cost.hierarchies import usable_folders
 from exeat.cost.processes import ProcessTable
 from exeat.sandboxes.manager import Manager
+from exeat.sandboxes.store import Store
 from exeat.sandboxes.terms import Conflict, NotFound, Order, OverLimit
 from policies.errors import ExeatError
 from tests.support.lasting import BY, Yard, until
@@ -170,6 +171,7 @@ async def test_a_restart_and_what_the_store_may_hold(tmp_path, monkeypatch, capf
         with pytest.raises(Conflict, match="another process manages"):
             async with Manager.open(yard.station):
                 pass
+        Store(yard.project.home, "another-project").close()
     assert len(ProcessTable().tree(os.getpid())) == descendants
     (yard.top / damaged.id / "record.json").write_text("{")
     (yard.top / before.id / "snapshot-00/half").mkdir(parents=True)
