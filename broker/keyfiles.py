@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
 
 from broker import keys
-from broker.chains import MAX_CHAIN_BYTES, Chain
+from broker.chains import MAX_CHAIN_BYTES
 from broker.database import NewerFormat
 from policies.errors import ExeatError
 
@@ -87,8 +87,8 @@ def parse_private_key(data: bytes, source: str) -> Ed25519PrivateKey:
     return key
 
 
-def chain_text(chain: Chain) -> str:
-    return json.dumps({"version": CHAIN_FILE_VERSION, "links": chain.tokens}, indent=2) + "\n"
+def chain_text(links: Sequence[str]) -> str:
+    return json.dumps({"version": CHAIN_FILE_VERSION, "links": links}, indent=2) + "\n"
 
 
 def read_unverified_links(path: Path) -> list[str]:

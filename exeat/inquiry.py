@@ -39,6 +39,7 @@ def judge(
     explanation = asyncio.run(
         explain(policy, chain, config.secrets, config.upstream, method, url, secrets, push, given)
     )
-    if refusal := Revocations(home).refusal(chain, list(map(config.agent_path, config.agents))):
+    restorable = list(map(config.agent_path, config.agents))
+    if refusal := Revocations.of_home(home).refusal(chain, restorable):
         return replace(explanation, refusal=refusal)
     return explanation

@@ -1,6 +1,8 @@
 """The revocation list, as the commands read it."""
 
+from collections.abc import Iterable
 from pathlib import Path
+from typing import Self
 
 from broker.chains import LOCAL_ISSUER, Chain
 from broker.database import explained
@@ -15,15 +17,20 @@ from policies.errors import Code, Refusal
 
 
 class Revocations:
-    """A snapshot. Unlike a sidecar's, it is empty where nothing has run yet."""
+    """A snapshot."""
 
-    def __init__(self, home: Path) -> None:
-        self.all: list[Revocation] = []
-        with explained(f"read the revocations in {home}"):
-            if (home / "revocations.db").exists():
-                open_revocations(home).close()  # which brings an older file up to date
-                self.all = list_revocations(home)
+    def __init__(self, listed: Iterable[Revocation]) -> None:
+        self.all = list(listed)
         self._revoked = Revoked.of(self.all)
+
+    @classmethod
+    def of_home(cls, home: Path) -> Self:
+        """Unlike a sidecar's, it is empty where nothing has run yet."""
+        with explained(f"read the revocations in {home}"):
+            if not (home / "revocations.db").exists():
+                return cls(())
+            open_revocations(home).close()  # which brings an older file up to date
+            return cls(list_revocations(home))
 
     def paths(self, project: str, issuer: str = LOCAL_ISSUER) -> list[str]:
         return sorted(self._revoked.paths.get((issuer, project), ()))

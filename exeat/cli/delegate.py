@@ -5,7 +5,6 @@ ancestor has is an error. The chain is no secret: it is of no use without the ho
 """
 
 import argparse
-import json
 import os
 import sys
 from datetime import UTC, datetime
@@ -68,8 +67,10 @@ def run(args: argparse.Namespace) -> int:
             links = (*acting.links, *filter(None, [acting.task_link]))
             made = office.register((*links, office.draft(order).signed(key, links[-1], holder)))
 
-    content = {"version": keyfiles.CHAIN_FILE_VERSION, "links": made.links}
-    (args.out.write_text if args.out else sys.stdout.write)(json.dumps(content, indent=2) + "\n")
+    if args.out:
+        args.out.write_text(keyfiles.chain_text(made.links))
+    else:
+        sys.stdout.write(keyfiles.chain_text(made.links))
     until, link = datetime.fromtimestamp(made.expires_at, UTC), link_id(made.links[-1])
     note(f"delegated {made.path} until {until:%Y-%m-%d %H:%M} UTC, as the link {link[:12]}")
     return 0

@@ -16,13 +16,19 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from broker.home import private_folder
-from exeat.cli.secrets_check import lone_store
-from exeat.config import Config, load
+from exeat.config import Config
+from exeat.config.joining import BrokerLink
 from exeat.config.model import DEFAULT_FILE
+from exeat.fleet.link import own_config
 from exeat.home import state_home
+from exeat.office.client import BrokerClient
+from exeat.office.logins import client_for
+from exeat.office.secrets import lone_store
+from exeat.office.terms import Me
 from exeat.runtimes.registry import DEFAULT_RUNTIME, find_runtime, runtime_names
 from exeat.terminal import Style, counted, paint, printable
 from exeat.trust import doubted, fingerprints, guarded_disk
+from policies.disk import authorization
 from policies.errors import ExeatError
 from policies.policy import Policy
 from policies.units import format_size
@@ -68,17 +74,18 @@ def _findings(named: Path | None) -> Iterator[Finding]:
     state = _attempt("state", _state)
     yield state
 
-    if not named and not os.path.lexists(DEFAULT_FILE):
+    if not (named or os.path.lexists(DEFAULT_FILE) or os.environ.get("EXEAT_BROKER")):
         fix = "write one with `exeat init`; `exeat run --allow HOST` needs none"
         yield Finding("warn", "configuration", f"there is no {DEFAULT_FILE} here", fix)
         return
     try:
-        config = load(named)
+        config = own_config(named)
     except ExeatError as error:
         yield Finding("FAIL", "configuration", error.reason, error.hint)
         return
     has = f"{counted(len(config.agents), 'agent')} and {counted(len(config.secrets), 'secret')}"
-    yield Finding("ok", "configuration", f"{config.path}: project {config.project}, with {has}")
+    has = f"joins {config.broker.url}" if config.broker else f"project {config.project}, with {has}"
+    yield Finding("ok", "configuration", f"{config.path or 'the environment'}: {has}")
     for warning in config.warnings:
         yield Finding("warn", "configuration", warning)
 
@@ -87,6 +94,9 @@ def _findings(named: Path | None) -> Iterator[Finding]:
         yield trusted
         if trusted.grade == "FAIL":
             return  # a sandbox may have chosen which files and Vault paths it names
+    if link := config.broker:  # the policy and the secrets are then the broker's
+        yield _attempt("broker", lambda: _broker(link))
+        return
     yield _attempt("policy", lambda: _policy(config))
     proxy = config.upstream.proxy
     for path in filter(None, (config.upstream.ca_file, proxy.ca_file if proxy else None)):
@@ -145,6 +155,20 @@ def _trust(config: Config) -> str:
             "read it, run `exeat trust`, and run this again for the remaining checks",
         )
     return "no sandbox has changed the configuration"
+
+
+def _broker(link: BrokerLink) -> str:
+    """With the token that a sidecar would show."""
+    client = client_for(link.url, link=link)
+    if link.token:
+        token = authorization(link.token)["Authorization"].removeprefix("Bearer ")
+        client = BrokerClient(link.url, token, client.ca_file)
+    client.get("/readyz", bytes)
+    me = client.get("/v1/me", Me)
+    if not me.runs:
+        hint = "name it under `identities:` in the broker's configuration, or use a launcher's"
+        raise ExeatError(f"{me.name} may run as no agent", hint)
+    return f"is ready, for {me.project}; {me.name} may run as {', '.join(me.runs)}"
 
 
 def _policy(config: Config) -> str:

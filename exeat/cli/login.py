@@ -23,7 +23,7 @@ from policies.errors import ExeatError
 
 EXAMPLES = """\
   exeat login --broker https://broker.internal:8443
-  exeat login --broker https://broker.internal:8443 --with-token < ops.token
+  cat ops.token | exeat login --broker https://broker.internal:8443 --with-token
   exeat login --status
   exeat login --logout
 """

@@ -9,7 +9,6 @@ from exeat.cli import listing
 from exeat.cli.listing import Column
 from exeat.cli.options import add_broker, office_from
 from exeat.office.secrets import FIELDS
-from exeat.office.secrets import lone_store as lone_store
 from exeat.office.terms import SecretsTrial
 from exeat.terminal import note
 from policies.errors import ExeatError

@@ -48,7 +48,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     asked = {key: getattr(args, key) for key in ("name", "enrolment", "rotate", "ttl")}
     try:
-        order = TokenOrder.model_validate(asked | {"roles": args.role, "teams": args.team})
+        order = TokenOrder.model_validate(
+            asked | {"roles": args.role or (), "teams": args.team or ()}
+        )
     except ValidationError as error:
         where = "".join(map(str, error.errors()[0]["loc"][:1]))
         hint = _FIXES.get(where, "--rotate keeps a token's teams; leave out --team")

@@ -79,7 +79,7 @@ class HomeBooks:
         return approvals.deny(self._home, case_id, by=by, reason=reason)
 
     def revocations(self) -> list[Revocation]:
-        return Revocations(self._home).all
+        return Revocations.of_home(self._home).all
 
     def revoke(self, issuer: str, project: str, path: str, by: str) -> bool:
         return revocations.revoke(self._home, project, path, by=by, issuer=issuer)

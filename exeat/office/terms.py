@@ -37,6 +37,8 @@ class Me:
     kind: Literal["person", "program", "sidecar", "anonymous"]
     roles: dict[Role, list[str]]
     """With the teams in which each holds. "*" is every team."""
+    runs: list[str]
+    """What it may run a sidecar as, each with all below it: a path, `ISSUER:*` or `*`."""
     expires_at: float | None
     project: str
 

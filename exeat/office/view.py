@@ -1,23 +1,15 @@
 """The books and the configuration, as one caller sees them."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from broker.accounts import Account
 from broker.chains import LOCAL_ISSUER
-from broker.revocations import Revocation, Revoked
 from broker.scope import Scope
 from exeat.config import Config
 from exeat.config.model import default_project
 from exeat.office.books import Books
 from exeat.revoked import Revocations
-
-
-class Listed(Revocations):
-    def __init__(self, listed: Iterable[Revocation]) -> None:
-        self.all = list(listed)
-        self._revoked = Revoked.of(self.all)
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,8 +49,12 @@ class View:
         return self.scope.covers(issuer, self.project, path)
 
     def accounts(self) -> list[Account]:
-        return self.books.accounts(self.scope, self.config.agents if self.config else None)
+        """With the configured agents that have not run yet."""
+        if self.config is None or self.scope.project:
+            return self.books.accounts(self.scope, self.config.agents if self.config else None)
+        others = (it for it in self.books.accounts(self.scope, None) if it.project != self.project)
+        return [*self.about(self.project).accounts(), *others]
 
-    def revocations(self) -> Listed:
+    def revocations(self) -> Revocations:
         """All of them, since one outside the scope may cut off an agent within it."""
-        return Listed(self.books.revocations())
+        return Revocations(self.books.revocations())

@@ -20,6 +20,7 @@ from exeat.service.errors import (
     NotFound,
     ServiceError,
     TooLarge,
+    TooMany,
     Unauthenticated,
     to_wire,
 )
@@ -138,7 +139,7 @@ class Api:
                 try:
                     if await self._authenticate(request) != who:
                         break
-                except Unauthenticated:
+                except (Unauthenticated, TooMany):  # only what has failed is held to the limit
                     break
                 except Exception:  # a store that is down must not keep revocations from sidecars
                     continue

@@ -3,7 +3,7 @@
 import asyncio
 import hmac
 import time
-from collections import Counter, OrderedDict
+from collections import OrderedDict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
@@ -27,7 +27,7 @@ class Authenticator:
     def __init__(self, service: Service) -> None:
         self._service = service
         self._window = 0
-        self._failures: Counter[str | None] = Counter()
+        self._failures: dict[str | None, set[str]] = {}  # so one that is retried counts once
         self._known: OrderedDict[str, None] = OrderedDict()
         # Apart, so that a provider or an API server that hangs holds up only its own callers.
         self._own = ThreadPoolExecutor(THREADS, "tokens")
@@ -58,16 +58,16 @@ class Authenticator:
         have one address, and a stranger must not be able to lock the fleet out.
         """
         if (window := int(time.monotonic() // WINDOW)) != self._window:
-            self._window, self._failures = window, Counter()
+            self._window, self._failures = window, {}
         key = digest(secret)
-        if self._failures[request.remote] >= MAX_FAILURES and key not in self._known:
+        if len(self._failures.get(request.remote, ())) >= MAX_FAILURES and key not in self._known:
             raise TooMany("too many sign-ins from this address have failed", "wait a minute")
         threads = self._outside if secret.startswith("eyJ") else self._own
         try:
             result = await asyncio.get_running_loop().run_in_executor(threads, check, secret)
         except Unauthenticated:
             self._known.pop(key, None)
-            self._failures[request.remote] += 1
+            self._failures.setdefault(request.remote, set()).add(key)
             self._service.metrics.add("failed_sign_ins_total", "Credentials that were refused.")
             raise
         self._known[key] = None

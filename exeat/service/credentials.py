@@ -4,6 +4,7 @@ import hmac
 import os
 import secrets
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -92,7 +93,8 @@ class Credentials:
         raise Unauthenticated("the sign-in has ended", "sign in again")
 
     def _is_first_admin(self, hashed: str) -> bool:
-        return any(hmac.compare_digest(hashed, each) for each in first_admins(self._service.config))
+        known = _first_admins(self._service.config)
+        return any(hmac.compare_digest(hashed, each) for each in known)
 
     def _review(self, token: str, config: Config) -> Pod:
         if not (settings := config.service.token_review):
@@ -106,17 +108,26 @@ class Credentials:
         return self._reviewer.review(token)
 
 
-def first_admins(config: Config) -> list[str]:
+def first_admin_token() -> str:
+    """Empty once its file is taken away, which is how it is revoked."""
+    if not (path := os.environ.get("EXEAT_ADMIN_TOKEN_FILE")):
+        return ""
+    try:
+        token = Path(path).read_text(errors="replace").strip()
+    except FileNotFoundError:
+        return ""
+    except OSError as error:
+        raise ExeatError(f"can't read the first admin's token {path}: {error.strerror}") from None
+    if 0 < len(token) < MIN_ADMIN_TOKEN:
+        raise ExeatError(f"the token in {path} has under {MIN_ADMIN_TOKEN} characters")
+    return token
+
+
+def _first_admins(config: Config) -> list[str]:
     """The hashes of the tokens that the broker's own settings vouch for."""
     hashes = [config.service.admin_token_sha256, os.environ.get("EXEAT_ADMIN_TOKEN_SHA256")]
-    if path := os.environ.get("EXEAT_ADMIN_TOKEN_FILE"):
-        try:
-            token = Path(path).read_text(errors="replace").strip()
-        except FileNotFoundError:  # taking it away is how it is revoked
-            token = ""
-        if 0 < len(token) < MIN_ADMIN_TOKEN:
-            raise ExeatError(f"the token in {path} has under {MIN_ADMIN_TOKEN} characters")
-        hashes.append(token and tokens.digest(token))
+    with suppress(ExeatError):  # a file that has gone bad must not shut everybody else out
+        hashes.append((token := first_admin_token()) and tokens.digest(token))
     return [each.strip().lower() for each in hashes if each and each.isascii()]
 
 

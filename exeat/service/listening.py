@@ -6,6 +6,7 @@ import logging
 import socket
 import ssl
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from pathlib import Path
 
 from aiohttp import web
@@ -72,6 +73,7 @@ class Site:
 
     def __init__(self, app: web.Application, drain: float) -> None:
         self._silent: dict[object, asyncio.TimerHandle] = {}
+        self._drain, self._under_way, self._stopping = drain, 0, False
         app.middlewares.insert(0, self._greeted)
         self._runner = web.AppRunner(
             app,
@@ -81,7 +83,7 @@ class Site:
             keepalive_timeout=IDLE_SECONDS,
             max_field_size=MAX_HEADER,
             max_line_size=MAX_HEADER,
-            shutdown_timeout=max(drain, 0.1),
+            shutdown_timeout=0.1,
         )
 
     async def start(self, listener: socket.socket, context: ssl.SSLContext | None) -> None:
@@ -96,6 +98,12 @@ class Site:
 
     async def stop(self) -> None:
         self._server.close()
+        self._stopping = True
+        # aiohttp's own wait stops reading first, which would strand a body that is on its way.
+        with suppress(TimeoutError):
+            async with asyncio.timeout(self._drain):
+                while self._under_way:
+                    await asyncio.sleep(0.02)
         await self._runner.cleanup()
         for timer in self._silent.values():
             timer.cancel()
@@ -118,7 +126,14 @@ class Site:
     ) -> web.StreamResponse:
         if timer := self._silent.pop(request.protocol, None):
             timer.cancel()
-        return await handler(request)
+        self._under_way += 1
+        try:
+            reply = await handler(request)
+        finally:
+            self._under_way -= 1
+        if self._stopping:
+            reply.force_close()
+        return reply
 
 
 def _load(tls: Tls) -> ssl.SSLContext:

@@ -17,7 +17,7 @@ from exeat.config import Config
 from exeat.service import routes
 from exeat.service.app import Api
 from exeat.service.authentication import Authenticator
-from exeat.service.credentials import first_admins
+from exeat.service.credentials import first_admin_token
 from exeat.service.errors import Unavailable
 from exeat.service.keys import shared_keys
 from exeat.service.listening import Certificate, Site, bind, url_of
@@ -87,7 +87,7 @@ def _open(held: ExitStack, config: Config, home: Path, face: Face) -> Service:
     keys = held.enter_context(shared_keys(config, home, make=face == "broker"))
     if face == "broker":
         require_trusted(config, home, config.named)
-        first_admins(config)  # so that a bad one shows now
+        first_admin_token()  # so that a bad one shows now
     stores = held.enter_context(closing(open_stores(config.stores, home)))
     return Service(config, home, stores, keys, face)
 

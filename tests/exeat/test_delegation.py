@@ -221,7 +221,7 @@ def test_a_revoked_link_ends_all_that_its_holder_signs_but_not_its_name(say, des
     assert "of lead/ci" in say(f"revoke --link {held.chain.id[:12]}")
 
     fresh = extend(held, "fresh", Grant(allow="*"), None, time.time(), held.key.public_key())
-    Path("fresh.chain").write_text(chain_text(fresh))
+    Path("fresh.chain").write_text(chain_text(fresh.tokens))
     assert "chain_revoked" in say("check --chain fresh.chain --key ci.key GET URL", exits=1)
     assert "is revoked" in say(f"delegate {CI} --name x --holder ci.key.pub {READ}", exits=2)
     assert "can't be restored" in say("revoke --chain ci.chain --undo", exits=2)

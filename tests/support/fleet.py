@@ -241,7 +241,7 @@ class InProcess(Fleet):
 
 TWO_TEAMS = {
     "secrets": {
-        name: {"source": f"env:{name.upper()}_KEY", "hosts": f"{name}.test"}
+        name: {"source": f"env:{name.upper()}_KEY", "env": name.upper(), "hosts": f"{name}.test"}
         for name in ("shop", "lake")
     },
     "agents": {

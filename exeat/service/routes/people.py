@@ -1,5 +1,6 @@
 """Signing in, and the tokens of programs and sidecars."""
 
+from broker.chains import LOCAL_ISSUER
 from exeat.config.access import Role
 from exeat.office.terms import Me, SignIn
 from exeat.office.tokens import NewToken, TokenInfo, TokenOrder, Tokens
@@ -20,10 +21,11 @@ async def sign_in(service: Service) -> SignIn:
 
 @route("GET", "/v1/me", to=(*ANY_ROLE, Audience.SIDECAR))
 async def me(service: Service, who: Principal) -> Me:
-    """Who the caller is, and its roles."""
+    """Who the caller is, its roles, and the agents that it may run as."""
     roles = {role: sorted(teams) for role, teams in who.roles.items()}
-    project = service.config.project
-    return Me(name=who.name, kind=who.kind, roles=roles, expires_at=who.expires_at, project=project)
+    roots = [(LOCAL_ISSUER, "")] if who.runs.roots is None else sorted(who.runs.roots)
+    runs = [path or "*" if issuer == LOCAL_ISSUER else f"{issuer}:*" for issuer, path in roots]
+    return Me(who.name, who.kind, roles, runs, who.expires_at, service.config.project)
 
 
 @route("GET", "/v1/tokens", to=Role.ADMIN, only="broker")

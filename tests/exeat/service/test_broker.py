@@ -70,7 +70,7 @@ def test_it_follows_its_files_keeps_the_last_good_and_drains(tmp_path):
 def test_replicas_share_all_but_refuse_a_strangers_keys(tmp_path, exeat):
     with StoreServers() as servers, Fleet(tmp_path, TWO_TEAMS | {"stores": servers.section}) as one:
         token = one.token("launcher", name="ci")
-        exeat("key new --out ci.key")
+        exeat("key new ci.key")
         assert exeat(DELEGATE, env=one.environ(token)).code == 0
         for name in ("issuer", "journal", "gateway-ca"):
             assert "1 retired" in exeat("broker keys --folder", one.keys, "--rotate", name).out

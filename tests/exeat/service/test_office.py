@@ -32,10 +32,10 @@ STORY = [
     (2, "check --chain ci.chain GET https://shop.test/"),
     (
         0,
-        f"delegate {HOLDER} --task T-2 --name lint --holder ci.key.pub --allow inherit --out l.chain",
+        f"delegate {HOLDER} --task T-2 --name lint --holder ci.key.pub --allow inherit --out l",
     ),
     (2, f"delegate {HOLDER} --name lint --holder ci.key.pub --allow shop.test --secret shop"),
-    (0, "chain show --chain l.chain"),
+    (0, "chain show --chain l"),
     (0, "revoke --agent lint"),
     (0, "revoke --chain ci.chain"),
     (1, f"check {HOLDER} GET https://shop.test/"),
@@ -71,7 +71,7 @@ def test_a_broker_says_what_one_machine_says(either, exeat, tmp_path, monkeypatc
             yield words, re.sub(_BY_CHANCE, "…", ran.out + ran.err)
 
     monkeypatch.setenv("SHOP_KEY", "a-real-key-of-the-shop")
-    exeat("key new --out ci.key")
+    exeat("key new ci.key")
     here = list(told("-c", Project(tmp_path / "alone", TWO_TEAMS).file))
     assert list(told(env=either.environ())) == here
     assert "a-real-key" not in str(here)
@@ -81,7 +81,7 @@ def test_a_broker_says_what_one_machine_says(either, exeat, tmp_path, monkeypatc
 
 
 def test_a_team_sees_and_changes_only_its_own(fleet, exeat, acts):
-    exeat("key new --out ci.key")
+    exeat("key new ci.key")
     assert exeat(DELEGATE, env=fleet.environ()).code == 0
     assert exeat("revoke --agent tests", env=fleet.environ()).code == 0
     [*_, link] = exeat("chain show --chain ci.chain --format jsonl", env=fleet.environ()).rows
@@ -135,7 +135,7 @@ def test_a_role_in_one_team_is_not_that_role_in_another(tmp_path):
 
 
 def test_a_record_that_claims_another_teams_link_does_not_make_it_revocable(fleet, exeat):
-    exeat("key new --out ci.key")
+    exeat("key new ci.key")
     exeat(DELEGATE, env=fleet.environ())
     links = json.loads(Path("ci.chain").read_text())["links"]
     claim = {"issuer": "local", "project": "test", "agent": "data/ci", "links": links}
@@ -180,3 +180,12 @@ def test_a_configuration_names_its_broker_and_keeps_its_token_for_it(fleet, exea
     other = "--broker", fleet.url.replace("127.0.0.1", "localhost"), "--broker-ca", fleet.ca.file
     assert "no credential came" in exeat("budget -c", file, *other).err
     assert "--broker-ca" in exeat("budget --broker", fleet.url).err
+
+
+@pytest.mark.slow
+def test_doctor_says_what_a_joined_machine_may_run_as(fleet, exeat, tmp_path, monkeypatch):
+    monkeypatch.setattr("exeat.cli.doctor.runtime_names", list)
+    good = exeat("doctor -c", fleet.joined(tmp_path / "a", fleet.enrolment("web-1")).file)
+    assert good.code == 0 and "token:web-1 may run as web" in good.out
+    idle = exeat("doctor -c", fleet.joined(tmp_path / "b", fleet.enrolment("unlisted")).file)
+    assert idle.code == 1 and "may run as no agent" in idle.out

@@ -73,7 +73,7 @@ def test_a_console_has_nothing_for_sidecars_or_tokens():
 def test_what_a_sandbox_holds_is_no_credential(fleet):
     config = fleet.service.config
     link = mint(fleet.service.home, config.project, config.agents, "web").tokens[0]
-    password = fleet.client().post("/v1/credentials", dict, {"agent": "web"})["password"]
+    password = fleet.client().post("/v1/credentials", dict, {"agent": "tests"})["password"]
     for held in (link, password, "exeat_" + "0" * 48 + "_any-host", "ghp_" + "a" * 36):
         assert fleet.ask("GET", "/v1/me", held).status == 401
 

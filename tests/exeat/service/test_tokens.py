@@ -57,7 +57,7 @@ def test_a_first_admin_lasts_as_long_as_its_file(fleet, tmp_path, monkeypatch):
     monkeypatch.setenv("EXEAT_ADMIN_TOKEN_FILE", str(file))
     assert (status(fleet, "k" * 40), status(fleet, "k" * 39)) == (200, 401)
     file.write_text("short")
-    assert status(fleet, "short") != 200
+    assert (status(fleet, "short"), status(fleet, fleet.admin)) == (401, 200)
     file.unlink()
     assert status(fleet, "k" * 40) == 401
     assert fleet.ask("GET", "/v1/me", headers={"Authorization": "Bearer "}).status == 401
@@ -128,6 +128,6 @@ def test_failures_are_limited_and_lock_out_nobody_who_was_in(fleet, monkeypatch)
     monkeypatch.setattr(authentication, "MAX_FAILURES", 3)
     monkeypatch.setattr(authentication, "WINDOW", 10**9)
     assert status(fleet, fleet.admin) == 200
-    assert [status(fleet, f"guess-{n}") for n in range(5)] == [401] * 3 + [429] * 2
+    assert [status(fleet, f"guess-{n}") for n in (1, 1, 1, 2, 3, 4, 5)] == [401] * 5 + [429] * 2
     assert status(fleet, fleet.admin) == 200
-    assert "exeat_broker_failed_sign_ins_total 3" in fleet.ask("GET", "/metrics").text
+    assert "exeat_broker_failed_sign_ins_total 5" in fleet.ask("GET", "/metrics").text
