@@ -16,8 +16,8 @@ from policies.errors import ExeatError
 from policies.units import format_size
 
 EXAMPLES = """\
-  exeat inject < job.yaml > governed.yaml
-  exeat inject -c cluster/exeat.yaml job.yaml
+  exeat inject job.yaml
+  exeat inject -c cluster/exeat.yaml -
 """
 MAX_BYTES = 32 * 10**6
 

@@ -8,6 +8,7 @@ import os
 import re
 import signal
 import time
+from base64 import b64encode
 from urllib.parse import urlsplit
 
 import pytest
@@ -22,12 +23,14 @@ from tests.support.programs import ROOT, wait_until
 from tests.support.stage import TOKEN
 from tests.support.stores import StoreServers
 from tests.support.unsafe_pods import UNSAFE, unsafe
+from tests.support.upstream import reply
 
 pytestmark = pytest.mark.slow
 
 EXAMPLES = ROOT / "examples/kubernetes"
 THEIRS = ROOT.parent / "shared/data/agent-sandbox"
 GATEWAY_MODE = {"exeat.dev/mode": "gateway"}
+JSON = {"Content-Type": "application/json"}
 RBAC = "rbac.authorization.k8s.io/v1"
 NETWORKING = "networking.k8s.io/v1"
 
@@ -122,6 +125,40 @@ def test_a_pod_that_claims_to_be_injected_is_injected_anew(cluster):
     init, sidecar = cluster.create(forged)["spec"]["initContainers"]
     assert (init, sidecar["image"]) == (genuine[0], genuine[1]["image"])
     assert sidecar["env"] != genuine[1]["env"], "each pod has placeholders of its own"
+
+
+def test_a_webhook_that_runs_after_ours_cannot_undo_it(cluster):
+    other = cluster.site(NODE)
+
+    def answer(request, wire):
+        patch = [{"op": "add", "path": "/spec/initContainers/0/args/-", "value": "--print"}]
+        response = {"uid": json.loads(request.body)["request"]["uid"], "allowed": True}
+        response |= {
+            "patchType": "JSONPatch",
+            "patch": b64encode(json.dumps(patch).encode()).decode(),
+        }
+        review = {"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview"}
+        return reply(json.dumps(review | {"response": response}), 200, JSON)
+
+    other.answer = answer
+    trust = b64encode(cluster.ca.file.read_bytes()).decode()
+    hook = {
+        "name": "later.example.com",
+        "clientConfig": {"url": f"https://{NODE}:{other.port}/", "caBundle": trust},
+        "rules": [
+            {"apiGroups": [""], "apiVersions": ["v1"], "operations": ["*"], "resources": ["pods"]}
+        ],
+        "objectSelector": {"matchLabels": {"later": "yes"}},
+        "reinvocationPolicy": "IfNeeded",  # so it has the last word
+        "admissionReviewVersions": ["v1"],
+        "sideEffects": "None",
+    }
+    version = "admissionregistration.k8s.io/v1"
+    cluster.add("MutatingWebhookConfiguration", "later", None, version, webhooks=[hook])
+    (manifest := pod())["metadata"]["labels"] = {"later": "yes"}
+    wait_for_refusal(
+        lambda: cluster.create(manifest, dry=True), "args, of the container exeat-init"
+    )
 
 
 def test_what_other_admission_steps_add_is_tolerated(cluster):

@@ -210,7 +210,8 @@ class RunningPod(ExitStack):
         for each in container.get("volumeMounts", ()):
             how = "--ro-bind" if each.get("readOnly") else "--bind"
             mounts.append((how, self.folder / each["name"], each["mountPath"]))
-        for how, source, target in mounts:
+        # Parents first, since this repository may lie below a volume's path, such as /tmp.
+        for how, source, target in sorted(mounts, key=lambda mount: Path(mount[2])):
             words += ["--dir", str(Path(target).parent), how, str(source), target]
         return [*words, "--remount-ro", "/", "--chdir", container.get("workingDir", "/")]
 
