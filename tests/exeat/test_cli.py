@@ -137,9 +137,10 @@ def test_the_state_folder(monkeypatch, environ, expected):
 def test_the_manuals_examples_are_true(capsys):
     main(["init"])
     capsys.readouterr()
-    command, shown = re.search(r"```console\n\$ exeat (.*?)\n(.*?)```", MANUAL, re.S).groups()
+    page = (ROOT / "docs/commands.md").read_text()
+    command, shown = re.search(r"```console\n\$ exeat (.*?)\n(.*?)```", page, re.S).groups()
     assert main(command.split()) == 1
     assert capsys.readouterr().out == shown
 
-    exec(re.search(r"```python\n(.*?)```", MANUAL, re.S)[1], {})
+    exec(re.search(r"```python\n(.*?)```", page, re.S)[1], {})
     assert capsys.readouterr().out.startswith("not_allowed no rule of lead allows POST")

@@ -1,3 +1,4 @@
+import httpx
 import pytest
 
 from exeat.service.revisions import in_force
@@ -8,6 +9,7 @@ from policies.published import Layer, Rules, policy_of
 from policies.questions import Question, Subject
 from tests.support.fleet import TWO_TEAMS
 from tests.support.programs import PATH, program, wait_until
+from tests.support.upstream import Upstream
 
 pytestmark = pytest.mark.slow
 
@@ -93,6 +95,21 @@ def test_a_push_reaches_the_other_replicas(fleet, exeat, rego):
         exeat("policy push --team web", rego("mine"), env=fleet.environ())
         wait_until(lambda: in_force(other.service).layers, "the push")
         assert in_force(other.service) == in_force(fleet.service)
+
+
+def test_a_running_sidecar_enforces_a_push_and_records_its_revision(fleet, exeat, rego, tmp_path):
+    with Upstream() as site:
+        url = f"http://127.0.0.1:{site.port}"
+        rule = {"host": f"127.0.0.1:{site.port}", "addresses": ["127.0.0.1/32"]}
+        fleet.reload(TWO_TEAMS | {"agents": {"web": {"allow": [rule]}, "data": {}}})
+        with fleet.joined(tmp_path / "host", fleet.enrolment("web-1")).serve("web") as served:
+            options = {"proxy": served.env["HTTP_PROXY"], "trust_env": False, "timeout": 30}
+            assert httpx.get(f"{url}/mine", **options).status_code == 200
+            exeat("policy push --team web", rego("mine"), env=fleet.environ())
+            wait_until(lambda: httpx.get(f"{url}/mine", **options).status_code == 403, "the push")
+            assert httpx.get(f"{url}/free", **options).status_code == 200
+    [row] = exeat("audit --decision deny --format jsonl", env=fleet.environ()).rows
+    assert (row["code"], row["policy_revision"][:3]) == ("denied_by_org", "r1@")
 
 
 async def test_a_layer_that_does_not_load_stops_only_its_own_agents():
