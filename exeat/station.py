@@ -4,6 +4,7 @@ import asyncio
 import os
 import time
 from collections.abc import AsyncIterator, Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Self
@@ -200,7 +201,12 @@ class Station:
 
 
 def _hold_all(sessions: list[Session], config: Config, whole: bool) -> dict[Session, Held]:
-    return {session: session.hold(config, or_end=not whole) for session in sessions}
+    def hold(session: Session) -> Held:
+        return session.hold(config, or_end=not whole)
+
+    # A narrower grant is in force only once all have their chains, and a broker is far away.
+    with ThreadPoolExecutor(8 if config.broker else 1, "chains") as threads:
+        return dict(zip(sessions, threads.map(hold, sessions), strict=True))
 
 
 def _warn(*warnings: str) -> None:

@@ -39,10 +39,6 @@ def lapse_after(offline: float) -> float:
     return 2 * offline + 2
 
 
-def news_every(offline: float) -> float:
-    return min(offline / 10, 5)
-
-
 class Contact:
     terms: Terms
 
@@ -185,10 +181,10 @@ class Contact:
             pause = min(2 * pause, MAX_PAUSE, self.terms.offline / 4)
 
     def _listen(self, loop: asyncio.AbstractEventLoop) -> None:
-        asked, silence = uptime(), 2 * news_every(self.terms.offline) + 2
+        asked, every = uptime(), min(self.terms.offline / 10, 5)
         opened = partial(setattr, self, "_stream")
         with suppress(RuntimeError, ValidationError):  # the loop has closed; or it is not news
-            for line in self._line.lines(f"{ROOT}/news", silence, opened):
+            for line in self._line.lines(f"{ROOT}/news?every={every}", 2 * every + 2, opened):
                 if self._closed:
                     return
                 loop.call_soon_threadsafe(self._hear, asked, News.model_validate_json(line))

@@ -81,6 +81,11 @@ class Terms(Reply):
     """Seconds between reports of what was spent."""
 
 
+class Listening(Model):
+    every: Annotated[float, Field(ge=0.1, le=5)] = 5
+    """Seconds between lines, when nothing changes."""
+
+
 class News(Reply):
     """One line of the stream."""
 

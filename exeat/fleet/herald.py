@@ -7,7 +7,6 @@ from collections.abc import AsyncGenerator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
-from broker.remote.contact import news_every
 from broker.remote.wire import News
 from broker.revocations import Revocation
 from broker.scope import Scope
@@ -79,7 +78,7 @@ class Herald:
             self._recalled = recent | {account: now + RECALL_EVERY}
             self._service.stores.events.publish(RECALLS, {"account": list(account)})
 
-    async def news(self, runs: Scope) -> AsyncGenerator[News]:
+    async def news(self, runs: Scope, every: float) -> AsyncGenerator[News]:
         """It starts from a fresh read, so that changing replicas never undoes a revocation."""
         opened, told, listener = time.monotonic(), None, _Listener(runs)
         self._listeners.add(listener)
@@ -96,7 +95,7 @@ class Herald:
                 if told != self._version:
                     told, news = self._version, self._with_revocations(news, runs)
                 yield news
-                await _woken(listener, news_every(self._service.config.service.offline))
+                await _woken(listener, every)
         finally:
             self._listeners.discard(listener)
             self._newcomers.discard(listener)

@@ -7,7 +7,7 @@ from contextlib import aclosing
 from aiohttp import web
 
 from broker.remote.contact import lapse_after
-from broker.remote.wire import ROOT, Charter, Id, Terms
+from broker.remote.wire import ROOT, Charter, Id, Listening, Terms
 from broker.stores.errors import Lapsed
 from exeat.fleet.bindings import Bindings
 from exeat.fleet.drafting import Editions
@@ -51,11 +51,13 @@ def leave(service: Service, who: Principal, writer: Id) -> None:
 
 
 @route("GET", f"{ROOT}/news", to=SIDECARS, produces="application/jsonl")
-async def news(service: Service, who: Principal, request: web.Request) -> web.StreamResponse:
+async def news(
+    service: Service, who: Principal, request: web.Request, query: Listening
+) -> web.StreamResponse:
     """Revocations, changes of configuration and policy, and proof that there are none."""
     reply = web.StreamResponse(headers={"Content-Type": "application/jsonl"})
     reply.headers["X-Accel-Buffering"] = "no"  # or nginx would hold the lines back
-    async with aclosing(service.part(Herald).news(who.runs)) as lines:
+    async with aclosing(service.part(Herald).news(who.runs, query.every)) as lines:
         async for line in lines:
             if not reply.prepared:
                 await reply.prepare(request)
