@@ -48,6 +48,12 @@ table inet exeat {{
         meta l4proto tcp reject with tcp reset
         drop
     }}
+    chain leaving {{
+        type filter hook postrouting priority 0; policy accept;
+        # A socket that is tied to an interface keeps to it even when redirected, which the chain
+        # above can't see. The node would take the packet for one to its own loopback.
+        ip daddr 127.0.0.0/8 oif != lo drop
+    }}
     chain input {{
         type filter hook input priority 0; policy drop;
         iif lo accept

@@ -120,6 +120,23 @@ def test_dns_is_captured_over_both_protocols(sockets):
     sockets.converse(sockets.of(WORKLOAD), (NODE, 53), stream)
 
 
+def test_what_is_captured_stays_in_the_pod_even_from_a_socket_tied_to_its_interface(sockets):
+    with sockets.node.entered():  # as kube-proxy sets it
+        Path("/proc/sys/net/ipv4/conf/all/route_localnet").write_text("1")
+    datagrams = sockets.listener(None, "0.0.0.0", DNS_PORT, UDP)
+    stream = sockets.listener(None, "0.0.0.0", TRANSPARENT_PORT)
+    for kind in (UDP, TCP):
+        tied = sockets.of(WORKLOAD, kind)
+        tied.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b"eth0")
+        tied.setblocking(False)
+        with suppress(OSError):
+            tied.connect((NODE, 53 if kind == UDP else 443))
+            tied.send(b"workload")
+    sockets.of(SIDECAR, UDP).sendto(b"sidecar", (NODE, DNS_PORT))
+    assert datagrams.recv(16) == b"sidecar"
+    assert not is_waiting(stream)
+
+
 @pytest.mark.parametrize("host", [NODE, NODE_V6])
 def test_only_the_sidecar_sends_udp(sockets, host):
     outside = sockets.listener(None, host, 0 if host == NODE else 53, UDP)
@@ -175,7 +192,7 @@ def test_the_probe_port_is_for_the_kubelet_and_not_the_workload(sockets):
 
 def test_a_workload_that_takes_the_probe_port_cannot_speak_through_it(sockets):
     squatter, caller = sockets.listener(WORKLOAD, "0.0.0.0", ADMIN_PORT), sockets.of(None)
-    caller.settimeout(2)
+    caller.settimeout(0.7)
     with pytest.raises(TimeoutError):
         caller.connect((sockets.pod.address, ADMIN_PORT))
         with sockets.accept(squatter) as accepted:
