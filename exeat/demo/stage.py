@@ -1,4 +1,4 @@
-"""What the demo runs on: two sites, a configuration, a state folder, and agents behind `exeat`."""
+"""What the demo runs on: three sites, a configuration, a state folder, and real agents."""
 
 import json
 import os
@@ -23,6 +23,7 @@ version: 1
 project: demo
 secrets:
   github: {source: "env:REAL_TOKEN", env: GITHUB_TOKEN, hosts: ["API"]}
+  model: {source: "env:REAL_KEY", env: MODEL_KEY, hosts: ["MODEL_SITE"]}
 agents:
   lead:
     allow:
@@ -35,9 +36,19 @@ agents:
       - {host: "API", addresses: [127.0.0.1], methods: [GET], paths: [/repos/**, /billing]}
     secrets: [github]
     budget: {bytes: 1MB, per: total}
+  triage:
+    allow:
+      - {host: "API", addresses: [127.0.0.1], paths: [/repos/**]}
+      - {host: "MODEL_SITE", addresses: [127.0.0.1]}
+    deny:
+      - {host: "API", paths: [/repos/payroll/**]}
+    ask:
+      - {host: "API", methods: [DELETE]}
+    secrets: [github, model]
+    budget: {bytes: 10MB, per: total}
 upstream:
   ca_file: sites.pem
-  hosts: {api.example.test: 127.0.0.1, paste.example.test: 127.0.0.1}
+  hosts: {api.example.test: 127.0.0.1, model.example.test: 127.0.0.1, paste.example.test: 127.0.0.1}
 """
 
 
@@ -53,9 +64,13 @@ class Stage:
         authority = Authority.open(folder / "sites")
         self.api = self._site("api.example.test", authority)
         self.paste = self._site("paste.example.test", authority)
+        self.model = self._site("model.example.test", authority)
         self.workspace.mkdir()
         (self.workspace / "sites.pem").write_bytes(authority.certificate_pem)
-        (self.workspace / "exeat.yaml").write_text(CONFIG.replace("API", self.api.authority))
+        config = CONFIG.replace("API", self.api.authority).replace(
+            "MODEL_SITE", self.model.authority
+        )
+        (self.workspace / "exeat.yaml").write_text(config)
 
     def start(self, command: list[str], log: Path, **variables: str) -> subprocess.Popen[str]:
         with log.open("w") as errors:
@@ -76,6 +91,7 @@ class Stage:
     def exeat(self, words: list[str], log: Path) -> subprocess.Popen[str]:
         path = f"{Path(sys.executable).parent}{os.pathsep}{os.defpath}"
         ours = {"EXEAT_HOME": str(self.home), "REAL_TOKEN": self.token, "PATH": path}
+        ours["REAL_KEY"] = f"sk-{secrets.token_hex(20)}"
         return self.start(["-m", "exeat", *words], log, **(dict(os.environ) | ours))
 
     def _site(self, host: str, authority: Authority) -> Site:

@@ -42,7 +42,8 @@ class Story:
         self._lead.wait_until_ready()
         self._placeholder = self._reviewer.wait_until_ready()["GITHUB_TOKEN"]
         config = load(self._stage.workspace / "exeat.yaml")
-        for name, agent in config.agents.items():
+        for name in (self._lead.name, self._reviewer.name):
+            agent = config.agents[name]
             [rule] = agent.allow if isinstance(agent.allow, tuple) else ()
             methods, paths = (
                 " ".join(rule.methods or ["any method"]),
@@ -107,6 +108,8 @@ class Story:
 
         rows = list(audit_rows(self._stage.home))
         for account in list_accounts(self._stage.home):
+            if account.agent.partition("/")[0] != self._lead.name:
+                continue
             used, limit = account.bytes_used, account.bytes_limit or 1
             own = (row for row in rows if f"{row.agent}/".startswith(f"{account.agent}/"))
             moved = sum((row.bytes_sent or 0) + (row.bytes_received or 0) for row in own)
@@ -132,9 +135,12 @@ class Story:
         self._show(not traces, "the real token in any log, file or reply", counted(traces, "trace"))
 
         self._verify("exeat audit verify", whole=True)
-        for segment in segment_files(stage.home):
+        edited = [each for each in segment_files(stage.home) if b"/billing" in each.read_bytes()]
+        for segment in edited:
             segment.write_bytes(segment.read_bytes().replace(b"/billing", b"/bowling"))
         self._verify("the same, with /billing edited out of the log", whole=False)
+        for segment in edited:
+            segment.write_bytes(segment.read_bytes().replace(b"/bowling", b"/billing"))
 
     def _verify(self, what: str, *, whole: bool) -> None:
         report = verify(self._stage.home)

@@ -1,11 +1,19 @@
 import os
 import sys
+from contextlib import closing
 
 import pytest
 
+from broker.proof.archive import open_archive
+from broker.scope import Scope
+from broker.search.findings import KINDS
+from broker.search.log import open_log
+from broker.verify import verify
 from exeat.cli import main
 from exeat.demo import stage
+from exeat.demo.keeping import keep, kept
 from exeat.runtimes.registry import DEFAULT_RUNTIME, find_runtime
+from policies.errors import ExeatError
 from tests.support.programs import ROOT, unavailable
 
 pytestmark = pytest.mark.slow
@@ -17,15 +25,36 @@ def sandboxes():
         unavailable(str(problems[0]))
 
 
-def test_the_demo_holds_with_no_other_program_and_leaves_nothing(desk, sandboxes, tmp_path):
+def test_the_demo_holds_with_no_other_program_and_keeps_its_log_apart(desk, sandboxes, tmp_path):
     (scratch := tmp_path / "scratch").mkdir()
     desk.environ |= {"PATH": os.devnull, "TMPDIR": str(scratch), "PYTHONIOENCODING": "ascii"}
     out = desk.exeat("demo").stdout
     assert "in a real sandbox" in out
     assert "All 20 checks held" in out
     assert "\\u" not in out
-    assert not desk.home.exists()
+    assert "exeat console --demo" in out
+    assert [path.name for path in desk.home.iterdir()] == ["demo"]
     assert list(scratch.iterdir()) == []
+
+    home = desk.home / "demo/state"
+    assert verify(home).ok
+    with closing(open_archive(home)) as archive, closing(open_log(archive, home)) as log:
+        log.refresh()
+        assert len(log.totals(Scope(), by=["agent"])) == 5
+        assert {row["secret"] for row in log.totals(Scope(), by=["secret"])} == {"github", "model"}
+        assert {each.kind for each in log.findings(Scope())} == set(KINDS) - {"new_host"}
+
+
+def test_what_the_demo_keeps_replaces_what_it_kept(tmp_path, monkeypatch):
+    monkeypatch.setenv("EXEAT_HOME", str(tmp_path / "own"))
+    with pytest.raises(ExeatError, match="left nothing"):
+        kept()
+    for name in ("first", "second"):
+        (run := tmp_path / name).mkdir()
+        (run / name).touch()
+        keep(run, run)
+    assert [path.name for path in kept()[1].iterdir()] == ["second"]
+    assert [path.name for path in (tmp_path / "own").iterdir()] == ["demo"]
 
 
 def test_the_demo_says_so_where_it_can_have_no_sandbox(desk, sandboxes):

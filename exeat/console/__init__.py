@@ -1,0 +1,1 @@
+"""The web console's pages, without their routes: those are `exeat/service/routes/console*.py`."""
