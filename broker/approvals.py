@@ -22,6 +22,7 @@ from policies.errors import Code, ExeatError, Refusal
 
 type RecordAct = Callable[[str, Mapping[str, object]], object]
 
+MAX_HELD = 1000  # by one process, whatever it calls its sandboxes
 MAX_PERIOD = 7 * 86400  # beyond that, change the rule
 
 MIGRATIONS = (
@@ -138,12 +139,8 @@ def file_case(home: Path, case: Case, max_pending: int) -> Answer | None:
             return None
         if standing := _cases(db, f"{_ALIKE} AND until > ?", *case.kind, case.time):
             return Answer(True, Approval(standing[0].id, standing[0].answered_by))
-        (pending,) = db.execute(
-            "SELECT count(*) FROM petitions WHERE state = 'pending' AND sandbox = ? AND writer = ?",
-            (case.sandbox, case.writer),
-        ).fetchone()
-        if pending >= max_pending:
-            raise too_many(pending)
+        held = db.execute("SELECT state, sandbox FROM petitions WHERE writer = ?", (case.writer,))
+        check_room(held.fetchall(), case, max_pending)
         row = asdict(case) | {name: orjson.dumps(getattr(case, name)).decode() for name in _LISTS}
         places = ",".join(f":{name}" for name in _COLUMNS)
         db.execute(f"INSERT INTO petitions ({','.join(_COLUMNS)}) VALUES ({places})", row)
@@ -298,9 +295,13 @@ def gone(case_id: str) -> ExeatError:
     return ExeatError(reason, "`exeat approvals --all-projects` lists those that wait")
 
 
-def too_many(pending: int) -> Refusal:
-    reason = f"this sandbox has {pending} requests waiting for approval, and may have no more"
-    return Refusal(Code.RATE_LIMITED, reason, "wait for their answers", retry_after=10)
+def check_room(held: list[tuple[str, str]], case: Case, max_pending: int) -> None:
+    """`held` has the state and the sandbox of each case that its writer holds already."""
+    pending = held.count(("pending", case.sandbox))
+    for who, count, most in (("sandbox", pending, max_pending), ("sidecar", len(held), MAX_HELD)):
+        if count >= most:
+            reason = f"this {who} has {count} requests waiting for approval, and may have no more"
+            raise Refusal(Code.RATE_LIMITED, reason, "wait for their answers", retry_after=10)
 
 
 def check_same(known: Case, case: Case) -> None:

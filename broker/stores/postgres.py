@@ -1,12 +1,15 @@
 """A pool of connections to PostgreSQL, and versioned migrations. Blocking, and thread-safe."""
 
 import logging
+import math
 import select
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import psycopg
+from psycopg.abc import PQGen
 from psycopg.conninfo import conninfo_to_dict
 from psycopg_pool import ConnectionPool, PoolTimeout
 
@@ -15,9 +18,8 @@ from broker.stores.config import PostgresConfig, read_password
 from broker.stores.errors import Unavailable
 from policies.errors import Code, ExeatError
 
-type Connection = psycopg.Connection[tuple[Any, ...]]
-
 WAIT_SECONDS = 3  # for a connection
+SILENT_SECONDS = 20.0  # for an answer: longer than the server lets a statement run
 _MIGRATING = 0x6578656174  # the advisory lock: "exeat"
 _LINK = {
     "application_name": "exeat",
@@ -44,6 +46,24 @@ _OUTAGES = (
 log = logging.getLogger(__name__)
 
 
+class _Silent(psycopg.OperationalError):
+    pass
+
+
+class Connection(psycopg.Connection[tuple[Any, ...]]):
+    """A frozen server keeps no time-out of its own, and its kernel still answers TCP's probes."""
+
+    patience = SILENT_SECONDS
+    """Raise it along with `statement_timeout`. It holds until the connection is given back."""
+
+    def wait[T](self, gen: PQGen[T], *args: Any, **options: Any) -> T:
+        try:
+            return super().wait(_within(self.patience, gen), *args, **options)
+        except _Silent:
+            self.close()  # the answer may yet come, and would be taken for the next one
+            raise
+
+
 class Postgres:
     """An outage or a time-out raises `Unavailable` with `code`. Other errors are psycopg's."""
 
@@ -59,6 +79,7 @@ class Postgres:
             reason = f"cannot connect to PostgreSQL: {_first_line(error)}"
             raise ExeatError(reason, "check stores.postgres, and that the server runs") from None
         self._pool: ConnectionPool[Connection] = ConnectionPool(
+            connection_class=Connection,
             kwargs=settings | {"autocommit": True},
             min_size=1,
             max_size=config.connections,
@@ -76,6 +97,7 @@ class Postgres:
         """Each statement commits by itself."""
         try:
             db = self._take()
+            db.patience = SILENT_SECONDS
             try:
                 yield db
             except psycopg.errors.ReadOnlySqlTransaction:
@@ -98,6 +120,7 @@ class Postgres:
         try:
             with self.transaction() as db:
                 db.execute("SET LOCAL statement_timeout = 0; SET LOCAL lock_timeout = 0")
+                db.patience = math.inf
                 db.execute("SELECT pg_advisory_xact_lock(%s)", (_MIGRATING,))
                 db.execute(
                     "CREATE TABLE IF NOT EXISTS migrations"
@@ -130,6 +153,21 @@ class Postgres:
             self._pool.putconn(db)
 
 
+def _within[T](seconds: float, steps: PQGen[T]) -> PQGen[T]:
+    """psycopg resumes it several times a second, whether or not anything has come."""
+    deadline = time.monotonic() + seconds
+    try:
+        awaited = next(steps)
+        while True:
+            ready = yield awaited
+            if not ready and time.monotonic() > deadline:
+                raise _Silent(f"no answer within {seconds:g} s")
+            awaited = steps.send(ready)
+    except StopIteration as done:
+        result: T = done.value
+        return result
+
+
 def _configure(db: Connection) -> None:
     db.execute(_SESSION)
 
@@ -142,4 +180,6 @@ def _cause(error: psycopg.Error) -> str:
     """For agents too, so it names no host."""
     if isinstance(error, PoolTimeout):
         return f"no connection within {WAIT_SECONDS} s"
+    if isinstance(error, _Silent):
+        return str(error)
     return error.diag.message_primary or "the connection was lost"

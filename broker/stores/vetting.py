@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import orjson
 
+from broker.credit import Credit
 from broker.leases import UNCAPPED, Claim, Granted, Lease, Renewal, hour_of
 from broker.reckoning import Reckoner
 from broker.stores.errors import BadClaim
@@ -20,6 +21,8 @@ MAX_BLOCK = 2**40
 MAX_NAMES = 2000  # PostgreSQL indexes no key much longer
 MAX_SKEW = 300  # seconds by which a writer's clock may be off, around the turn of an hour
 KEEP_CLOSED = 7200  # seconds for which a closed lease is known; by then a copy's hour is refused
+MAX_OPEN = 50_000  # leases of one writer; a gateway's worker has up to 10,000 sandboxes
+OPEN_BURST, OPENS_A_SECOND = 50_000, 100
 
 
 class Tenure(NamedTuple):
@@ -31,6 +34,21 @@ class Tenure(NamedTuple):
     path: str
     serial: int
     closed: float  # when, or 0
+
+
+class Openings:
+    """Each new lease leaves rows behind, and new accounts come only with a new lease."""
+
+    def __init__(self) -> None:
+        self._credit = Credit(OPEN_BURST, OPENS_A_SECOND)
+
+    def check(self, writer: str, held: int, now: float) -> None:
+        """Before a writer that holds so many opens another. Raises `BadClaim`."""
+        if held >= MAX_OPEN:
+            raise BadClaim(f"a sidecar may hold {MAX_OPEN:,} leases at once")
+        if not self._credit.take(writer, now):
+            rate = f"{OPENS_A_SECOND} each second"
+            raise BadClaim(f"after {OPEN_BURST:,} leases, a sidecar may open {rate}")
 
 
 def check_batch(renewals: Sequence[Renewal]) -> None:
@@ -94,7 +112,9 @@ def _vetted(meter: str, claim: Claim, old: Lease | None, hour: str, repeated: bo
         raise BadClaim(f"it claims more {meter} than it was given")
     if old and old.hour != hour and claim.ceiling > max(claim.spent, old.spent):
         raise BadClaim("it carries a block into another hour")
-    return replace(claim, ceiling=given) if repeated else claim  # the first answer may be in use
+    if repeated and old and old.hour == hour:  # the first answer may be in use
+        return replace(claim, ceiling=given)
+    return claim
 
 
 def _within(most: int, *numbers: object) -> bool:

@@ -17,7 +17,14 @@ from broker.stores.errors import BadClaim, Lapsed
 from broker.stores.interface import EVERYTHING, Books, Renewed, Total
 from broker.stores.presence import SqlWriters
 from broker.stores.sql import SqliteFile
-from broker.stores.vetting import KEEP_CLOSED, Tenure, check_batch, check_form, renew_vetted
+from broker.stores.vetting import (
+    KEEP_CLOSED,
+    Openings,
+    Tenure,
+    check_batch,
+    check_form,
+    renew_vetted,
+)
 from broker.writers import Writer, mark_remote, unmark_remote
 from policies.errors import Refusal
 
@@ -30,6 +37,7 @@ class EmbeddedLedger:
         self._ledger = Ledger(home, clock)
         self._file = SqliteFile(self._ledger.db, "ledger")
         self._recorder = Writer(home)  # if this process dies, its forfeits pass to another
+        self._openings = Openings()
         self.writers = SqlWriters(self._file, clock, partial(mark_remote, home))
 
     def close(self) -> None:
@@ -104,6 +112,9 @@ class EmbeddedLedger:
             known = next((Tenure(*row) for row in self._file.run(query, renewal.lease)), None)
             if not known and self._ledger.leases("id = ?", renewal.lease):
                 raise BadClaim("the lease is another's")  # a local writer's
+            if not known:
+                query = "SELECT count(DISTINCT id) FROM leases WHERE writer = ?"
+                self._openings.check(writer, self._file.run(query, writer)[0][0], now)
             renewed, tenure = renew_vetted(self._ledger, writer, renewal, known, now)
         except BadClaim as refusal:
             return Renewed({}, refusal=refusal)

@@ -17,10 +17,10 @@ from broker.approvals import (
     Case,
     RecordAct,
     check_period,
+    check_room,
     check_same,
     gone,
     storable,
-    too_many,
 )
 from broker.interface import Approval
 from broker.stores.answering import Answering
@@ -90,10 +90,8 @@ class FleetApprovals(Answering):
             for each in cases.values():
                 if each.kind == case.kind and each.until > case.time:
                     return Answer(True, Approval(each.id, each.answered_by))
-            same = "pending", case.sandbox, case.writer
-            pending = sum((c.state, c.sandbox, c.writer) == same for c in cases.values())
-            if pending >= max_pending:
-                raise too_many(pending)
+            held = [(c.state, c.sandbox) for c in cases.values() if c.writer == case.writer]
+            check_room(held, case, max_pending)
             if len(cases) >= MAX_CASES:
                 reason = f"the broker holds {MAX_CASES:,} requests for approval, and no more"
                 raise Refusal(Code.RATE_LIMITED, reason, "try again later", retry_after=10)

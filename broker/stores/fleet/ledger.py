@@ -1,6 +1,7 @@
 """The ledger of a fleet. Nothing is answered before PostgreSQL has committed it."""
 
 import secrets
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -32,7 +33,7 @@ from broker.stores.interface import EVERYTHING, Books, Renewed, Total
 from broker.stores.postgres import Connection, Postgres
 from broker.stores.presence import SqlWriters
 from broker.stores.sql import is_storable
-from broker.stores.vetting import MAX_BATCH, check_batch, check_form, renew_vetted
+from broker.stores.vetting import MAX_BATCH, Openings, check_batch, check_form, renew_vetted
 from policies.budgets import Budget
 from policies.errors import Refusal
 
@@ -55,6 +56,7 @@ class FleetLedger:
         self._clock = clock
         self._recorder = secrets.token_hex(8)
         self._together = Together(self._renew_all, MAX_BATCH)
+        self._openings = Openings()
         self.writers = SqlWriters(self._tables, clock)
 
     def renew(self, writer: str, renewals: Sequence[Renewal]) -> list[Renewed]:
@@ -172,11 +174,15 @@ class FleetLedger:
                     (root, field) for root, _, r in sound.values() for field in fields_for(r)
                 )
                 _load_leases(cells, [(root, r.lease) for root, _, r in sound.values()])
+                new = {w for root, w, r in sound.values() if not cells.sheets[root].tenure(r.lease)}
+                held = _held_by(db, new)
                 now = self._clock()  # in the turn, so that buckets see time in order
                 for index, (root, writer, renewal) in sound.items():
                     sheet = cells.sheets[root]
                     try:
-                        known = sheet.tenure(renewal.lease)
+                        if not (known := sheet.tenure(renewal.lease)):
+                            self._openings.check(writer, held[writer], now)
+                            held[writer] += 1
                         answers[index], tenure = renew_vetted(sheet, writer, renewal, known, now)
                         sheet.set_tenure(renewal.lease, tenure)
                     except BadClaim as refusal:
@@ -209,6 +215,12 @@ def _hold_alive(db: Connection, writers: set[str]) -> set[str]:
         "SELECT id FROM writers WHERE id = ANY(%s) AND state = 'alive' ORDER BY id FOR KEY SHARE"
     )
     return {writer for (writer,) in db.execute(query, (list(writers),))}
+
+
+def _held_by(db: Connection, writers: set[str]) -> Counter[str]:
+    """How many leases each has open."""
+    query = "SELECT writer, count(*) FROM ledger_cells WHERE writer = ANY(%s) GROUP BY writer"
+    return Counter(dict(db.execute(query, (list(writers),)).fetchall()) if writers else {})
 
 
 def _load_leases(cells: Cells, keys: Sequence[tuple[str, str]]) -> list[Lease]:

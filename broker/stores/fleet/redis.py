@@ -1,6 +1,7 @@
 """The way to Redis, direct or by its Sentinels, and events over it."""
 
 import logging
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -109,12 +110,25 @@ class RedisEvents(Topics):
         self._subscription = self._subscription or self._subscribed()
         try:
             got = self._subscription.get_message(timeout=0.1)
+            self._check_pulse(heard=bool(got))
         except (redis.RedisError, OSError) as error:
             self._unsubscribe()
             raise Unavailable("Redis", _cause(error)) from None
         return [got["data"]] if got and got["type"] == "message" else []
 
+    def _check_pulse(self, heard: bool) -> None:
+        """A master that froze or vanished hangs up on nobody, and the events go to its heir."""
+        now = time.monotonic()
+        if heard:
+            self._ping_at, self._pinged = now + TIMEOUT, False
+        elif now > self._ping_at:
+            if self._pinged:
+                raise redis.TimeoutError
+            self._subscription.ping()
+            self._ping_at, self._pinged = now + TIMEOUT, True
+
     def _subscribed(self) -> Any:
+        self._ping_at, self._pinged = time.monotonic() + TIMEOUT, False
         with self._redis.client() as client:
             subscription = client.pubsub()
             try:

@@ -1,19 +1,23 @@
 """A fleet's stores while real servers die, forget and go back in time."""
 
 import itertools
+import os
 import queue
 import random
+import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 
 import pytest
 
 from broker.leases import Claim, Payer, Renewal, hour_of
 from broker.ledger import Ledger
+from broker.stores import postgres
 from broker.stores.config import StoresConfig
 from broker.stores.errors import Unavailable
+from broker.stores.fleet import redis as redis_module
 from broker.stores.fleet.cells import Cells
 from policies.budgets import Budget
 from policies.errors import ExeatError
@@ -119,6 +123,57 @@ def test_an_outage_refuses_forfeits_nobody_and_heals(fleet, servers, clock, name
     assert pass_time(fleet, clock, 2) == []
     assert ask(fleet, writer, "two").ceiling == 875
     wait_until(lambda: fleet.events.publish("news", {}) or heard.qsize(), "events")
+
+
+@contextmanager
+def frozen(*pids):
+    try:
+        for pid in pids:
+            os.kill(pid, signal.SIGSTOP)
+        yield
+    finally:
+        for pid in pids:
+            os.kill(pid, signal.SIGCONT)
+
+
+def test_a_postgres_that_freezes_at_the_commit_lets_its_callers_go(fleet, monkeypatch):
+    def save_and_freeze(cells, turns, save=Cells.save):
+        save(cells, turns)
+        cells._db.patience = 0.1
+        thaw.enter_context(frozen(cells._db.info.backend_pid))
+
+    writer = join(fleet)
+    with ThreadPoolExecutor() as pool, ExitStack() as thaw, monkeypatch.context() as patch:
+        patch.setattr(Cells, "save", save_and_freeze)
+        with pytest.raises(Unavailable, match="no answer within"):
+            pool.submit(ask, fleet, writer, take=7000, want=0).result(30)
+    # Once thawed it may commit what nobody was told of. That is held, and never given twice.
+    granted = ask(fleet, writer, "two", take=8000).ceiling
+    assert (granted in (1000, 8000), standing(fleet)) == (True, (0, 8000))
+
+
+def test_patience_with_postgres_is_one_callers_own(fleet, monkeypatch):
+    monkeypatch.setattr(postgres, "SILENT_SECONDS", 0.01)
+    with fleet.postgres.connection() as db:
+        db.patience = 30
+        db.execute("SELECT pg_sleep(0.25)")
+    with pytest.raises(Unavailable, match="no answer"), fleet.postgres.transaction() as db:
+        db.execute("SELECT pg_sleep(10)")
+
+
+def test_a_frozen_redis_lets_its_callers_and_its_listener_go(servers, opened, monkeypatch):
+    fleet, heard = opened(servers.config), queue.Queue()
+    writer, first = join(fleet), fleet.events._subscription
+    fleet.events.subscribe("news", heard.put)
+    monkeypatch.setattr(redis_module, "TIMEOUT", 0.2)
+    fleet.events.publish("news", {})
+    heard.get(timeout=30)
+    with frozen(servers.redis.process.pid):
+        with pytest.raises(Unavailable, match="no answer"):
+            ask(fleet, writer)
+        wait_until(lambda: fleet.events._subscription is not first, "it to listen elsewhere")
+    wait_until(lambda: fleet.events.publish("news", {}) or heard.qsize(), "events")
+    assert ask(fleet, writer).ceiling == 1000
 
 
 def test_racing_replicas_never_overdraw_whatever_befalls_the_servers(servers, opened):

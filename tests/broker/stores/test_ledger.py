@@ -13,6 +13,7 @@ from broker.database import open_database
 from broker.leases import UNCAPPED
 from broker.ledger import MIGRATIONS, Ledger
 from broker.scope import Scope
+from broker.stores import vetting
 from broker.stores.config import StoresConfig
 from broker.stores.errors import BadClaim, Lapsed, Unavailable
 from broker.writers import Writer
@@ -234,3 +235,39 @@ def test_local_and_remote_writers_share_a_ledger_from_the_last_release(home, clo
         with pytest.raises(BadClaim, match="another's"):
             ask(stores, remote, "mine")
     assert [lease.id for lease in stores.ledger.forfeit()] == ["mine"]
+
+
+def test_a_writer_holds_only_so_many_leases(stores, replica, monkeypatch):
+    monkeypatch.setattr(vetting, "MAX_OPEN", 2)
+    writer = join(stores)
+    answers = stores.ledger.renew(writer, [renewal(name) for name in "abc"])
+    assert [bool(each.refusal) for each in answers] == [False, False, True]
+    with pytest.raises(BadClaim, match="2 leases at once"):
+        ask(replica, writer, "d", payer("lead/new"))
+    assert [each.agent for each in stores.ledger.accounts()] == ["lead"]
+    ask(stores, join(stores), "anothers")
+    ask(stores, writer, "a", spent=5, want=0, last=True)
+    assert ask(replica, writer, "d").ceiling
+
+
+def test_a_writer_opens_leases_and_accounts_only_so_fast(config, opened, clock, monkeypatch):
+    monkeypatch.setattr(vetting, "OPEN_BURST", 2)
+    stores = opened(config)
+    writer = join(stores)
+    ask(stores, writer, "kept")
+    ask(stores, writer, "a", payer("lead/a"), last=True)
+    with pytest.raises(BadClaim, match="each second"):
+        ask(stores, writer, "b", payer("lead/b"), last=True)
+    ask(stores, writer, "kept", spent=5)
+    ask(stores, join(stores), "anothers")
+    clock.now += 1
+    assert ask(stores, writer, "b", payer("lead/b")).ceiling
+
+
+def test_a_repeated_serial_carries_no_block_into_a_spent_hour(stores, clock):
+    writer, hourly = join(stores), payer(bytes=8000, per="hour")
+    ask(stores, writer, "one", hourly, serial=1)
+    clock.now += 3600
+    late = {"payer": hourly, "hour": "2026-03-01T13"}
+    assert ask(stores, writer, "two", take=8000, **late).ceiling == 8000
+    assert ask(stores, writer, "one", serial=1, **late).ceiling == 0

@@ -177,3 +177,13 @@ def test_events_outlive_a_failing_subscriber_and_stop_when_cancelled(stores, rep
     stores.events.publish("end", {})
     assert there.get(timeout=30) == {}
     assert stores.healthy()
+
+
+def test_one_writer_cannot_fill_the_approvals_by_renaming_its_sandbox(stores, monkeypatch):
+    monkeypatch.setattr("broker.approvals.MAX_HELD", 2)
+    writer = join(stores)
+    for number in (1, 2):
+        stores.approvals.file(case(writer, number, sandbox=f"box{number}"), 5)
+    with pytest.raises(Refusal, match="this sidecar has 2"):
+        stores.approvals.file(case(writer, 3, sandbox="box3"), 5)
+    assert stores.approvals.file(case(join(stores), 4), 5) is None
