@@ -9,7 +9,7 @@ from pathlib import Path
 from exeat.config import Config
 from policies.errors import ExeatError
 from tokenizer.config import Shape
-from tokenizer.placeholders import Placeholders
+from tokenizer.placeholders import Placeholders, check_given
 from tokenizer.shapes import invent
 from tokenizer.store import SecretStore
 
@@ -20,8 +20,7 @@ def choose_placeholders(
     """One for each secret, and warnings. It blocks, on a thread that runs no event loop."""
     secrets = {name: config.secrets[name] for name in sorted(names)}
     chosen = {name: text for name, text in given.items() if name in secrets}
-    if len(set(chosen.values())) < len(chosen):
-        raise ExeatError("two secrets are given the same placeholder", "give each its own")
+    check_given(chosen)  # now, or no gateway could serve the credential
     # Reading any other kind would lease or mint something, only to learn what it looks like.
     imitated = [
         name

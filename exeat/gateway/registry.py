@@ -4,6 +4,7 @@ import hmac
 import secrets
 import time
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -117,7 +118,8 @@ class Registry:
         credential = self.get(id)
         if not (credential and self._stores.papers.delete(KIND, id)):
             return None
-        self._stores.papers.put(*_EPOCH, {"v": VERSION})
+        with suppress(Refusal):  # the gateways' roll call finds it, and no retry could record it
+            self._stores.papers.put(*_EPOCH, {"v": VERSION})
         self._record("credential_revoke", credential, by)
         return credential
 

@@ -13,6 +13,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Protocol
 
+from broker.credit import Credit
 from policies.errors import Code, Refusal
 from sidecar.caller import Caller
 from sidecar.edge import connect, socks
@@ -27,6 +28,8 @@ from sidecar.stream import Stream
 MAX_STRANGERS = 2048  # connections that have shown no password of ours
 STRANGER_SECONDS = 10
 GUESS_BURST, GUESS_SECONDS = 20, 10  # made-up passwords that are recorded: so many, then one each
+HANDSHAKE_BURST, HANDSHAKES_A_SECOND = 512, 50  # from one source, that lead to no doorway
+HANDSHAKE_PAUSE = 0.25  # seconds before one that is over that rate looks again
 
 _FRAMING = (b"content-length", b"transfer-encoding")
 
@@ -57,7 +60,8 @@ class Porch:
         self._strangers = _Strangers()
         self._waiting: Counter[bytes] = Counter()
         self._tasks: set[asyncio.Task[None]] = set()
-        self._credit, self._credit_at = float(GUESS_BURST), time.monotonic()
+        self._guesses = Credit(GUESS_BURST, 1 / GUESS_SECONDS)
+        self._handshakes = Credit(HANDSHAKE_BURST, HANDSHAKES_A_SECOND)
 
     async def listen(self, sock: socket.socket) -> None:
         accept = partial(Stream, self._accept, self._strangers.discard)
@@ -79,13 +83,15 @@ class Porch:
         task.add_done_callback(self._tasks.discard)
 
     async def _greet(self, outer: Stream) -> None:
-        stream = outer
+        stream, source = outer, _source(_peer(outer))
         try:
             async with asyncio.timeout(STRANGER_SECONDS):
-                stream = await self._secured(outer)
+                stream = await self._secured(outer, source)
                 password, head = await self._password(stream)
             self._strangers.discard(outer)
             await self._show_in(stream, password, head)
+            if stream is not outer:
+                self._handshakes.give_back(source)
         except Refusal as refusal:
             if not outer.closed:
                 self._strangers.add(outer)  # for as long as it lingers
@@ -97,10 +103,15 @@ class Porch:
             self._gate.refuse(self._entry, error)
             outer.abort()
 
-    async def _secured(self, stream: Stream) -> Stream:
+    async def _secured(self, stream: Stream, source: bytes) -> Stream:
         if not stream.unread:
             await stream.fill()
         if stream.unread[0] == HANDSHAKE:
+            # It waits and is not refused, since a crowd of sandboxes may share its address.
+            while not (stream.closed or self._handshakes.take(source, time.monotonic())):
+                await asyncio.sleep(HANDSHAKE_PAUSE)
+            if stream.closed:
+                raise ConnectionResetError("the connection closed")
             await stream.start_tls(self._context(), server_side=True)
             return stream.nested()
         if stream.unread[0] == socks.VERSION:
@@ -152,12 +163,9 @@ class Porch:
         return self._counted(Refusal(Code.MALFORMED_REQUEST, reason, hint))
 
     def _guessed(self, stream: Stream, head: RequestHead) -> Refusal:
-        now, refusal = time.monotonic(), unidentified()
-        earned = (now - self._credit_at) / GUESS_SECONDS
-        self._credit, self._credit_at = min(GUESS_BURST, self._credit + earned), now
-        if self._credit < 1:
+        refusal = unidentified()
+        if not self._guesses.take(None, time.monotonic()):
             return self._counted(refusal)
-        self._credit -= 1
         reason = f"the proxy credential from {_peer(stream)} is not one of this gateway's"
         return self._gate.refuse(self._entry, Refusal(refusal.code, reason, refusal.hint), head)
 

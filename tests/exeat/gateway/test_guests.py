@@ -2,6 +2,7 @@
 
 import asyncio
 import socket
+import ssl
 import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -19,7 +20,7 @@ from exeat.gateway.passwords import Seal
 from exeat.gateway.registry import KIND
 from exeat.gateway.sources import source_for
 from exeat.station import Station
-from policies.errors import Code, Refusal
+from policies.errors import Code, ExeatError, Refusal
 from sidecar import dialler
 from sidecar.authority import Authority
 from sidecar.caller import MAX_LOOKUPS
@@ -282,6 +283,30 @@ async def test_strangers_make_way_and_the_busiest_source_first(own, serving, mon
             assert (await off(ask, served, "GET /", {"Host": own.host})).status == 200
             with await off(partial(guest.trust.wrap_socket, slow, server_hostname="127.0.0.1")):
                 pass
+
+
+async def test_handshakes_that_lead_nowhere_slow_their_source_alone(own, serving, monkeypatch):
+    def shake(source):
+        sock = here.connect(source)
+        guest.trust.wrap_socket(sock, server_hostname="127.0.0.1").close()
+
+    monkeypatch.setattr(porch, "HANDSHAKE_BURST", 2)
+    monkeypatch.setattr(porch, "HANDSHAKES_A_SECOND", 0)
+    async with serving() as here:
+        guest = own.guest("writer")
+        for _ in range(2):
+            await off(shake, "127.0.0.2")
+        for _ in range(4):
+            assert (await get(guest, here, own)).status == 200
+        monkeypatch.setattr(porch, "STRANGER_SECONDS", 0.2)
+        with pytest.raises((ConnectionError, ssl.SSLEOFError)):
+            await off(shake, "127.0.0.2")
+
+
+async def test_no_credential_is_made_that_could_not_be_served(own, serving):
+    async with serving():
+        with pytest.raises(ExeatError, match="will not do"):
+            own.guest("writer", placeholders={"api": "a-placeholder-with-a-$"})
 
 
 @pytest.mark.parametrize("opening", [b"", b"\x16\x03\x01", b"CONNECT api.test"])
