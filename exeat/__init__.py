@@ -9,18 +9,63 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from exeat.api import audit_rows, check, load_config
-    from policies.errors import ExeatError
+    from exeat.sandboxes.client.awaited import AsyncSandbox
+    from exeat.sandboxes.client.blocking import Sandbox
+    from exeat.sandboxes.client.errors import CommandFailed, OverLimit
+    from exeat.sandboxes.client.process import AsyncProcess, Process
+    from exeat.sandboxes.client.remote import Remote
+    from exeat.sandboxes.client.results import Result
+    from exeat.sandboxes.terms import FileInfo, Output, SandboxInfo, Snapshot
+    from exeat.service.errors import Conflict, Forbidden, NotFound, Unauthenticated, Unavailable
+    from policies.errors import ExeatError, Refusal
 
     __version__: str
 
-__all__ = ["ExeatError", "__version__", "audit_rows", "check", "load_config"]
+__all__ = [
+    "AsyncProcess",
+    "AsyncSandbox",
+    "CommandFailed",
+    "Conflict",
+    "ExeatError",
+    "FileInfo",
+    "Forbidden",
+    "NotFound",
+    "Output",
+    "OverLimit",
+    "Process",
+    "Refusal",
+    "Remote",
+    "Result",
+    "Sandbox",
+    "SandboxInfo",
+    "Snapshot",
+    "Unauthenticated",
+    "Unavailable",
+    "__version__",
+    "audit_rows",
+    "check",
+    "load_config",
+]
+
+_MODULES = {
+    "exeat.api": "audit_rows check load_config",
+    "exeat.sandboxes.client.awaited": "AsyncSandbox",
+    "exeat.sandboxes.client.blocking": "Sandbox",
+    "exeat.sandboxes.client.errors": "CommandFailed OverLimit",
+    "exeat.sandboxes.client.process": "AsyncProcess Process",
+    "exeat.sandboxes.client.remote": "Remote",
+    "exeat.sandboxes.client.results": "Result",
+    "exeat.sandboxes.terms": "FileInfo Output SandboxInfo Snapshot",
+    "exeat.service.errors": "Conflict Forbidden NotFound Unauthenticated Unavailable",
+    "policies.errors": "ExeatError Refusal",
+}
 
 
 def __getattr__(name: str) -> object:
     if name == "__version__":
         return import_module("importlib.metadata").version("exeat")
-    if name in __all__:
-        return getattr(
-            import_module("policies.errors" if name == "ExeatError" else "exeat.api"), name
-        )
+    for module, names in _MODULES.items():
+        if name in names.split():
+            found = globals()[name] = getattr(import_module(module), name)
+            return found
     raise AttributeError(f"module 'exeat' has no attribute {name!r}")

@@ -4,9 +4,20 @@ from typing import Annotated
 
 from pydantic import Field
 
-from policies.model import Model, Seconds, Size
+from exeat.config.service import Tls
+from policies.config import Url
+from policies.model import ConfigPath, Model, Name, Seconds, Size
 
 _Count = Annotated[int, Field(ge=1, le=10**8)]
+
+
+class Host(Model):
+    url: Url
+    """Where its manager listens."""
+    ca_file: ConfigPath | None = None
+    """Vouches for the manager's certificate, in place of the system's roots."""
+    identity: str | None = None
+    """As whom it joins the broker. By default `token:` and the host's name here."""
 
 
 class SandboxesConfig(Model):
@@ -26,3 +37,9 @@ class SandboxesConfig(Model):
     """The data in one snapshot or fork."""
     max_files: _Count = 1_000_000
     """Files and folders in one archive, snapshot or fork."""
+    listen: str | None = None
+    """ADDR:PORT, for callers on other machines. Any address but loopback needs `tls`."""
+    tls: Tls | None = None
+    """The certificate and key for `listen`."""
+    hosts: dict[Name, Host] = Field(default_factory=dict, max_length=256)
+    """In a broker's file: the managers that its console shows."""

@@ -1,0 +1,1 @@
+"""`exeat sandbox …`. All but `serve` ask the manager through the Python API."""

@@ -1,0 +1,1 @@
+"""The manager's REST API: who may do what, and the process that serves it."""

@@ -1,0 +1,1 @@
+"""Lasting sandboxes as MCP tools, for one agent."""
