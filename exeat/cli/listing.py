@@ -63,12 +63,12 @@ def write_batches(
         return _write_table(batches, table)
     sheet = csv.writer(sys.stdout, lineterminator="\n")
     if form == "csv":
-        sheet.writerow(map(_spreadsheet_cell, fields))
+        sheet.writerow(map(spreadsheet_cell, fields))
     count = 0
     for batch in batches:
         count += len(batch)
         if form == "csv":
-            sheet.writerows([_spreadsheet_cell(row.get(name)) for name in fields] for row in batch)
+            sheet.writerows([spreadsheet_cell(row.get(name)) for name in fields] for row in batch)
         else:
             sys.stdout.write("".join(map(_json_line, batch)))
         sys.stdout.flush()
@@ -84,7 +84,7 @@ def _json_line(row: Row) -> str:
     return json.dumps(row, separators=(",", ":")) + "\n"
 
 
-def _spreadsheet_cell(value: Any) -> str | int | float:
+def spreadsheet_cell(value: Any) -> str | int | float:
     match value:
         case None:
             return ""
@@ -95,8 +95,8 @@ def _spreadsheet_cell(value: Any) -> str | int | float:
         case str():
             return _FORMULA.sub(r"\1'", printable(value))
         case list() | tuple() if all(isinstance(item, str) for item in value):
-            return _spreadsheet_cell(" ".join(value))
-    return _spreadsheet_cell(json.dumps(value))
+            return spreadsheet_cell(" ".join(value))
+    return spreadsheet_cell(json.dumps(value))
 
 
 def _write_table(batches: Iterable[Sequence[Row]], columns: Sequence[Column]) -> int:
