@@ -41,10 +41,18 @@ class Placeholders:
 
     def __init__(self, store: SecretStore, holder: Holder | None = None) -> None:
         self.holder = holder
+        self.scrubber = store.scrubber
+        """For the replies to this sandbox."""
         self._store = store
         self._placeholders: dict[str, str] = {}
         self._configs: dict[str, SecretConfig] = {}  # the last seen of each issued secret
         self._mint = Mint(store.scrubber)
+        self._finder = self._new_finder()
+
+    def keep_apart(self) -> None:
+        """Before its first request, in a process whose sandboxes do not trust each other."""
+        self.scrubber = self._store.scrubber.view()
+        self._mint = Mint(self.scrubber)
         self._finder = self._new_finder()
 
     async def issue(
@@ -115,6 +123,7 @@ class Placeholders:
     def _new_finder(self) -> Finder:
         configs, granted = self._store.configs, self.holder.secrets if self.holder else None
         self._configs = {name: configs.get(name, last) for name, last in self._configs.items()}
+        self.scrubber.grant([*self._placeholders, *(granted or ())])
         return Finder(configs, self._placeholders, self._configs, granted, self._mint)
 
     def _config(self, name: str) -> SecretConfig:

@@ -5,8 +5,9 @@ Compressed content is decoded to be scanned, passed on unchanged once clear, and
 """
 
 from collections import deque
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Iterator
 from typing import Protocol
+from weakref import WeakSet, WeakValueDictionary
 
 from policies.errors import Code, Refusal
 from tokenizer.encodings import Decoder, decoders_for, scannable, unscannable
@@ -18,6 +19,7 @@ __all__ = ["BodyScrubber", "Scrubber", "scannable"]
 
 MAX_VALUES = 32  # remembered for each secret: the current one, and those rotated out
 MAX_RETIRED = 64  # values whose holders have ended
+UNGUESSABLE = 32  # bytes in a value that may be masked for an agent that has no right to it
 MAX_HELD = 4 << 20  # compressed bytes that wait to be cleared
 
 # A reply may decode to MAX_RATIO times its size, and to BURST bytes more than that at a stretch.
@@ -43,13 +45,16 @@ class Scrubber:
         self._values: dict[Hashable, dict[tuple[bytes, ...], set[bytes]]] = {}
         self._retired: deque[Hashable] = deque()
         self._matcher: Matcher | None = None
+        self._views = WeakSet[_View]()
+        self._compiled = WeakValueDictionary[frozenset[bytes], Matcher]()  # for views to share
 
     def learn(self, secret: Secret) -> None:
         if self._latest.get(secret.slot) is secret:
             return
         values, value = self._values.setdefault(secret.slot, {}), secret.reveal_all()
         if value not in values:
-            self._matcher = None
+            for each in (self, *self._views):
+                each._matcher = None
         values[value] = values.pop(value, set()) or _forms(value)  # the newest comes last
         if len(values) > MAX_VALUES:
             del values[next(iter(values))]
@@ -63,6 +68,14 @@ class Scrubber:
             oldest = self._retired.popleft()
             self._values.pop(oldest, None)
             self._latest.pop(oldest, None)
+
+    def view(self) -> "Scrubber":
+        """For one of many sandboxes, which must learn nothing of another's values by a mask."""
+        self._views.add(view := _View(self))
+        return view
+
+    def grant(self, names: Iterable[str]) -> None:
+        """These secrets are its sandbox's own from now on. Only a view tells any apart."""
 
     def also(self, values: Iterable[bytes]) -> "Scrubber":
         """For one request, whose signatures are not worth compiling a new matcher for."""
@@ -88,6 +101,37 @@ class Scrubber:
             known = (forms for values in self._values.values() for forms in values.values())
             self._matcher = Matcher(set[bytes]().union(*known))
         return self._matcher
+
+
+class _View(Scrubber):
+    """What it learns itself is masked here alone, since its agent may have chosen that text.
+
+    Another agent's short value is left out, or a list of guesses would come back with it marked.
+    """
+
+    def __init__(self, base: Scrubber) -> None:
+        super().__init__()
+        self._base = base
+        self._names: frozenset[str] = frozenset()
+
+    def grant(self, names: Iterable[str]) -> None:
+        if not self._names.issuperset(names):
+            self._names, self._matcher = self._names.union(names), None
+
+    def matcher(self) -> Matcher:
+        if self._matcher is None:
+            compiled, literals = self._base._compiled, frozenset[bytes]().union(*self._seen())
+            self._matcher = compiled[literals] = compiled.get(literals) or Matcher(literals)
+        return self._matcher
+
+    def _seen(self) -> Iterator[set[bytes]]:
+        for values in self._values.values():
+            yield from values.values()
+        for slot, values in self._base._values.items():
+            own = self._base._latest[slot].name in self._names
+            for pieces, forms in values.items():
+                long = [piece for piece in pieces if len(piece) >= UNGUESSABLE]
+                yield forms if own or len(long) == len(pieces) else _forms(long)
 
 
 class _Also(Scrubber):

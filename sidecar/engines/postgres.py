@@ -87,6 +87,7 @@ class _Session(asyncio.Protocol):
         self.pause = stream.pause
         self.gate = engine.gate
         self.packet = packet
+        self.scrubber = entry.caller.placeholders.scrubber
         self._logins = engine.logins
         self._stream = stream
         self._login = login
@@ -172,7 +173,7 @@ class _Server(asyncio.Protocol):
         self.pause = stream.pause
         self._session = session
         self._stream = stream
-        self._scrubber = FramedScrubber(session.gate.broker.secrets.scrubber, wire.server_frame)
+        self._scrubber = FramedScrubber(session.scrubber, wire.server_frame)
         self._task: asyncio.Task[None] | None = None
 
     def begin(self, exchange: Exchange, request: Outgoing, data: bytes, end: End) -> None:

@@ -196,9 +196,8 @@ class Exchange:
             self._settle(leave)
             return
         if self._head:
-            self._filter = ReplyFilter(
-                leave.allowed, self._gate.broker.secrets.scrubber, leave.draft
-            )
+            scrubber = self._entry.caller.placeholders.scrubber
+            self._filter = ReplyFilter(leave.allowed, scrubber, leave.draft)
         await self._connect(self._upstreams.reuse(leave.route, self._repeatable()))
 
     async def _hear_out(self, refusal: Refusal) -> None:

@@ -10,19 +10,26 @@ from tests.support.upstream import Upstream
 
 class Scene:
     real = "ghp_" + "R3alT0ken" * 4
+    weak = "Summer-2026"
 
     def __init__(self, folder, ca, site):
         self.folder, self.ca, self.site = folder, ca, site
         self.host = f"api.test:{site.port}"
         (folder / "token").write_text(self.real)
+        (folder / "password").write_text(self.weak)
         self.rule = {"host": self.host, "addresses": ["127.0.0.1"]}
         secret = {"source": f"file:{folder}/token", "env": "TOKEN", "hosts": self.host}
         self.config = {
-            "secrets": {"api": secret | {"git": True}, "login": secret | {"mints": ["token"]}},
+            "secrets": {
+                "api": secret | {"git": True},
+                "login": secret | {"mints": ["token"]},
+                "weak": secret | {"source": f"file:{folder}/password"},
+            },
             "agents": {
                 "writer": {"allow": [self.rule], "secrets": ["api"]},
                 "reader": {"allow": [self.rule | {"methods": ["GET"]}], "secrets": ["api"]},
                 "minter": {"allow": [self.rule], "secrets": ["login"]},
+                "careless": {"allow": [self.rule], "secrets": ["weak"]},
                 "asker": {"allow": [self.rule], "ask": [{"host": self.host}]},
                 "stranger": {"allow": [self.rule], "trust": "unverified"},
             },

@@ -84,6 +84,29 @@ def test_a_minted_token_is_worthless_with_another_credential(scene, gateway):
     assert sent == [f"Bearer {scene.real}", f"Bearer {real}"]
 
 
+def test_one_credential_cannot_choose_what_is_masked_for_another(scene, gateway):
+    minter, other, text = (
+        scene.guest("minter"),
+        scene.guest("minter"),
+        b"a line of the other's page",
+    )
+    scene.site.answer = reply(b'{"token": "%b"}' % text)
+    assert text not in minter.get(gateway, scene.host, token=minter.env["TOKEN"]).body
+    scene.site.answer = reply(text)
+    assert other.get(gateway, scene.host).body == text
+    assert minter.get(gateway, scene.host).body == b"*" * len(text)
+
+
+def test_a_mask_confirms_no_guess_at_anothers_secret(scene, gateway):
+    guesser, owner, writer = (scene.guest(name) for name in ("reader", "careless", "writer"))
+    guesses = f"Spring-2026 {scene.weak}".encode()
+    scene.site.answer = reply(guesses)
+    assert owner.get(gateway, scene.host).body == b"Spring-2026 ***********"
+    assert guesser.get(gateway, scene.host).body == guesses
+    scene.site.answer = reply(scene.real)  # which nobody could guess
+    assert {each.get(gateway, scene.host).body for each in (writer, owner)} == {b"*" * 40}
+
+
 @pytest.mark.parametrize("secured", [False, True])
 def test_a_kept_connection_belongs_to_its_first_credential(scene, gateway, secured):
     writer, reader = scene.guest("writer"), scene.guest("reader")

@@ -29,6 +29,7 @@ from tests.support.gateway import ask, login, revoke, with_registry
 from tests.support.programs import wait_until
 from tests.support.upstream import reply
 from tests.support.wire import PATIENCE, Wire, head
+from tokenizer.secret import Secret
 
 off = asyncio.to_thread  # the clients block
 
@@ -222,6 +223,19 @@ async def test_a_credential_is_judged_by_the_configuration_in_force(own, serving
     async with serving(**change(own.config["agents"])) as here:
         answer = await get(guest, here, own)
     assert (answer.status, said in answer.json()["reason"]) == (403, True)
+
+
+async def test_a_short_secret_is_masked_once_it_is_granted_or_rotated(own, serving):
+    async with serving() as here:
+        guest, own.site.answer = own.guest("reader"), reply(f"{own.weak} Autumn-2026")
+        await get(own.guest("careless"), here, own)
+        assert b"*" not in (await get(guest, here, own)).body
+        own.config["agents"]["reader"]["secrets"] = ["weak"]
+        own.project.write(own.config)
+        await here.station.reload(load(own.project.file))
+        assert (await get(guest, here, own)).body == b"*********** Autumn-2026"
+        here.station.broker.secrets.scrubber.learn(Secret("weak", b"Autumn-2026"))
+        assert (await get(guest, here, own)).body == b"*********** ***********"
 
 
 async def test_a_session_ends_when_its_agent_moves(own, serving):
