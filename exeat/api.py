@@ -54,7 +54,9 @@ def check(
         from exeat.office.logins import client_for
         from exeat.office.remote import RemoteOffice
         from exeat.office.terms import Inquiry
+        from exeat.trust import require_trusted
 
+        require_trusted(config, state_home(), config.named)  # it says where tokens are sent
         office = RemoteOffice(client_for(link.url, link=link))
         acting = office.acting(agent, task, chain_file, key_file)[0]
         inquiry = Inquiry(acting=acting, method=method, url=url, secrets=secrets, push=push)

@@ -88,6 +88,8 @@ def broker_from(args: argparse.Namespace, config: Config | None = None) -> "Brok
         return None
     from exeat.office.logins import client_for
 
+    if config and link and link.url.rstrip("/") == url.rstrip("/"):
+        require_trusted(config, state_home(), config.named)  # it says where tokens are sent
     return client_for(url, args.broker_ca, link)
 
 

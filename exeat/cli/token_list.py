@@ -58,7 +58,8 @@ def tokens_from(args: argparse.Namespace) -> Iterator[Tokens | RemoteTokens]:
 
 def row_of(token: TokenInfo) -> Row:
     row = token.model_dump(mode="json")
-    row["state"] = "good" if token.expires > time.time() else "expired"
+    unexpired = "orphaned" if token.orphaned else "good"
+    row["state"] = unexpired if token.expires > time.time() else "expired"
     for key in ("created", "expires"):
         row[key] = f"{datetime.fromtimestamp(row[key], UTC):%Y-%m-%dT%H:%M:%SZ}"
     return {name: row[name] for name in FIELDS}

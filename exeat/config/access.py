@@ -57,7 +57,7 @@ class RoleBinding(Model):
     teams: NamesOrEvery
     """Where the role holds. "*" is every team, and what belongs to none."""
     users: _Words = ()
-    """Subjects, or verified email addresses, from the identity provider."""
+    """Verified email addresses, or subjects. Write a subject that has an @ as oidc:SUBJECT."""
     groups: _Words = ()
     """From the provider's groups claim."""
 

@@ -82,7 +82,8 @@ class Revisions:
 
     def all(self) -> list[Revision]:
         """Those of its teams, and those for every team, oldest first."""
-        current = set(numbers_in_force(self._papers).values())
+        latest, teams = numbers_in_force(self._papers), (EVERY, *self._config.teams)
+        current = {latest.get(team) for team in teams}
         found = (_revision(paper.body) for paper in self._papers.list("revision"))
         return [replace(r, in_force=r.number in current) for r in found if self._sees(r)]
 

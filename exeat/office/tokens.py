@@ -6,15 +6,17 @@ import re
 import secrets
 import time
 from collections.abc import Callable, Mapping
+from itertools import takewhile
 from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, Field, model_validator
 
 from broker.stores.interface import Papers
+from exeat.config import Config
 from exeat.config.access import EVERY, NamesOrEvery, Role, RoleName
 from exeat.office.client import BrokerClient, segment
 from exeat.service.errors import BadRequest, Conflict, Forbidden, NotFound, Unauthenticated
-from exeat.service.principal import Principal
+from exeat.service.principal import Principal, Sponsors
 from exeat.spelling import suggest
 from policies.model import Model, Name
 from policies.units import format_duration
@@ -22,6 +24,7 @@ from policies.units import format_duration
 DAY = 86400
 DEFAULT_TTL, MAX_TTL = 90 * DAY, 366 * DAY
 OVERLAP = 600  # seconds for which a token that was rotated still works
+MAX_SPONSORS = 8  # tokens that one may descend from; each is read at each request
 LISTED_AFTER_EXPIRY = 7 * DAY
 FIRST_ADMIN = "first-admin"
 TOKEN = re.compile(r"exeat_[0-9a-f]{48}_([A-Za-z0-9][A-Za-z0-9._-]{0,63})")
@@ -54,6 +57,8 @@ class TokenInfo(BaseModel):
     created: float
     expires: float
     by: str
+    orphaned: bool = False
+    """It no longer works, because of whoever made it."""
 
 
 class NewToken(TokenInfo):
@@ -66,9 +71,20 @@ class Stored(TokenInfo):
     uid: str
     hashes: dict[str, float]
     """With the time until which each is good."""
+    sponsors: Sponsors = Sponsors()
 
     def info(self) -> TokenInfo:
         return TokenInfo.model_validate(self.model_dump())
+
+    def is_orphaned(self, papers: Papers, config: Config | None) -> bool:
+        """Else an admin who has left, or a thief, would keep their rights in another token."""
+        if (person := self.sponsors.person) and config:
+            held = person.roles(config).get(Role.ADMIN, frozenset())
+            # A team that no longer exists can be nobody's, and gives nothing.
+            if not held or (EVERY not in held and {*self.teams} & {EVERY, *config.teams} - held):
+                return True
+        makers = ((_read(papers, name), uid) for name, uid in self.sponsors.tokens)
+        return not all(it and it.uid == uid and time.time() < it.expires for it, uid in makers)
 
 
 def digest(token: str) -> str:
@@ -76,16 +92,23 @@ def digest(token: str) -> str:
     return hashlib.sha256(token.encode(errors="replace")).hexdigest()
 
 
-def verify(papers: Papers, name: str, hashed: str) -> Stored:
-    if paper := papers.get(_KIND, name):
-        found = Stored.model_validate(paper.body)
+def verify(papers: Papers, config: Config, name: str, hashed: str) -> Stored:
+    if found := _read(papers, name):
         for known, until in found.hashes.items():
             if not hmac.compare_digest(known, hashed):
                 continue
             if time.time() >= until:
                 raise Unauthenticated(f"the token {name} has expired", "ask for another")
+            if found.is_orphaned(papers, config):
+                reason = f"the token {name} ended with the rights of whoever made it"
+                raise Unauthenticated(reason, "ask an admin to rotate it")
             return found
     raise Unauthenticated("the token is not one of this broker's, or was revoked")
+
+
+def _read(papers: Papers, name: str) -> Stored | None:
+    paper = papers.get(_KIND, name)
+    return Stored.model_validate(paper.body) if paper else None
 
 
 class RemoteTokens:
@@ -112,7 +135,12 @@ class Tokens:
 
     def all(self) -> list[TokenInfo]:
         found = (Stored.model_validate(paper.body) for paper in self._papers.list(_KIND))
-        return [each.info() for each in found if self._manages(each.teams)]
+        papers, config = self._papers, self._who.config
+        return [
+            each.info().model_copy(update={"orphaned": each.is_orphaned(papers, config)})
+            for each in found
+            if self._manages(each.teams)
+        ]
 
     def new(self, order: TokenOrder) -> NewToken:
         now, paper = time.time(), self._papers.get(_KIND, order.name)
@@ -122,6 +150,8 @@ class Tokens:
         if order.rotate:
             old = self._managed(old, order.name)
             going = {key: min(at, now + OVERLAP) for key, at in old.hashes.items() if at > now}
+            if old.is_orphaned(self._papers, self._who.config):
+                going = {}  # or whoever has left would be let back in
             changes = {"hashes": going | {digest(token): expires}, "by": self._who.name}
             new = old.model_copy(update=changes | {"created": now, "expires": expires})
         elif order.name == FIRST_ADMIN or (old and old.expires > now):
@@ -139,6 +169,8 @@ class Tokens:
                 uid=secrets.token_hex(8),
                 hashes={digest(token): expires},
             )
+        if new.kind == "api":  # a fleet's machines must not stop because somebody has left
+            new.sponsors = self._sponsors(new)
         self._note("token_rotate" if order.rotate else "token_new", new)  # first: none unrecorded
         body, until = new.model_dump(mode="json"), expires + LISTED_AFTER_EXPIRY
         version = paper.version if paper else 0
@@ -174,6 +206,15 @@ class Tokens:
         if not (teams := set(asked or self._who.teams(Role.ADMIN))):
             raise Forbidden(f"{self._who.name} is admin of no team")
         return (EVERY,) if EVERY in teams else tuple(sorted(teams))
+
+    def _sponsors(self, token: Stored) -> Sponsors:
+        """Whoever rotates a token takes it over."""
+        own, itself = self._who.sponsors, (token.name, token.uid)
+        line = tuple(takewhile(lambda each: each != itself, own.tokens))
+        if len(line) > MAX_SPONSORS:
+            reason = f"{self._who.name} descends from {MAX_SPONSORS} tokens, and can make no more"
+            raise Forbidden(reason, "use a token nearer the first")
+        return Sponsors(own.person, line)
 
     def _expiry(self, ttl: int | None, now: float) -> float:
         """Else a stolen token could renew itself for ever."""

@@ -20,16 +20,15 @@ from exeat.service.errors import (
     NotFound,
     ServiceError,
     TooLarge,
-    TooMany,
     Unauthenticated,
     to_wire,
 )
+from exeat.service.lanes import LANE, THREADS, lane_of
 from exeat.service.metrics import Metrics
 from exeat.service.principal import ANONYMOUS, Principal
 from exeat.service.routing import MAX_BODY, Audience, Route
 from policies.errors import ExeatError
 
-THREADS = 32
 BODY_SECONDS = 60  # for a whole body to arrive
 MAX_FIELDS = 1000
 
@@ -76,7 +75,7 @@ class Api:
         self._service, self._authenticate = service, authenticate
         self._metrics = metrics or Metrics()
         self._error_page, self._explain = error_page, explain
-        self._threads = ThreadPoolExecutor(THREADS, "handler")
+        self._lanes = {name: ThreadPoolExecutor(size, name) for name, size in THREADS.items()}
         self.app = web.Application(middlewares=[self._unrouted])
         self.app.on_response_prepare.append(_guard_reply)
         self.app.on_cleanup.append(self._close)
@@ -85,7 +84,8 @@ class Api:
             self.app.router.add_route(route.method, route.path, partial(self._serve, route))
 
     async def _close(self, _: web.Application) -> None:
-        await asyncio.to_thread(self._threads.shutdown, cancel_futures=True)
+        for lane in self._lanes.values():
+            await asyncio.to_thread(lane.shutdown, cancel_futures=True)
 
     @web.middleware
     async def _unrouted(
@@ -98,6 +98,7 @@ class Api:
 
     async def _serve(self, route: Route, request: web.Request) -> web.StreamResponse:
         started, status = time.monotonic(), 499
+        before = LANE.set(self._lanes[lane_of(route)])
         try:
             reply = await self._answer(route, request)
             status = reply.status
@@ -106,6 +107,7 @@ class Api:
             status = redirect.status
             raise
         finally:
+            LANE.reset(before)
             name, took = f"{route.method} {route.path}", time.monotonic() - started
             self._metrics.add("requests_total", "Ended.", route=name, status=str(status))
             self._metrics.add("request_seconds_total", "Spent answering.", took, route=name)
@@ -139,7 +141,7 @@ class Api:
                 try:
                     if await self._authenticate(request) != who:
                         break
-                except (Unauthenticated, TooMany):  # only what has failed is held to the limit
+                except (Unauthenticated, Forbidden):
                     break
                 except Exception:  # a store that is down must not keep revocations from sidecars
                     continue
@@ -199,7 +201,7 @@ class Api:
         if inspect.iscoroutinefunction(route.handler):
             return _reply(route, await route.handler(**arguments))
         return await asyncio.get_running_loop().run_in_executor(
-            self._threads, lambda: _reply(route, route.handler(**arguments))
+            LANE.get(), lambda: _reply(route, route.handler(**arguments))
         )
 
 

@@ -5,6 +5,7 @@ import os
 import secrets
 import time
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -15,9 +16,9 @@ from broker.scope import Scope
 from exeat.config import Config
 from exeat.config.access import EVERY, Role
 from exeat.office import tokens
-from exeat.service.errors import Unauthenticated
+from exeat.service.errors import Forbidden, Unauthenticated
 from exeat.service.oidc import Person, Verifier
-from exeat.service.principal import Pod, Principal, owner, runs_under, scope_of
+from exeat.service.principal import Member, Pod, Principal, Sponsors, owner, runs_under, scope_of
 from exeat.service.service import Service
 from exeat.service.token_review import Reviewer
 from policies.errors import ExeatError
@@ -71,7 +72,9 @@ class Credentials:
         if verifier and claims.get("iss") == verifier.config.issuer:
             return verifier.verify(token)
         match = tokens.TOKEN.fullmatch(token)
-        first = self._is_first_admin(hashed := tokens.digest(token))
+        hashed = tokens.digest(token)
+        # Guesses are never shut out, so a short one is no token, though its hash be configured.
+        first = len(token) >= MIN_ADMIN_TOKEN and self._is_first_admin(hashed)
         if first or match:
             name = match[1] if match and not first else tokens.FIRST_ADMIN
             return TokenHolder(name=name, sha256=hashed)
@@ -88,7 +91,7 @@ class Credentials:
                 name, roles = f"token:{proof.name}", {Role.ADMIN: frozenset([EVERY])}
                 return _with_roles(name, "program", name, roles, None, config)
             case TokenHolder():
-                found = tokens.verify(service.stores.papers, proof.name, proof.sha256)
+                found = tokens.verify(service.stores.papers, config, proof.name, proof.sha256)
                 return _of_token(found, found.hashes[proof.sha256], config)
         raise Unauthenticated("the sign-in has ended", "sign in again")
 
@@ -135,7 +138,9 @@ def _of_token(token: tokens.Stored, until: float, config: Config) -> Principal:
     name, unique = f"token:{token.name}", f"token:{token.name}:{token.uid}"
     if token.kind == "api":
         roles = dict.fromkeys(token.roles, frozenset(token.teams))
-        return _with_roles(name, "program", unique, roles, until, config)
+        who = _with_roles(name, "program", unique, roles, until, config)
+        line = (*token.sponsors.tokens, (token.name, token.uid))
+        return replace(who, sponsors=replace(token.sponsors, tokens=line))
     # Its maker chose its name, so `identities:` alone must not take it beyond its maker's teams.
     rules = [rule for rule in config.identities if rule.names_token(token.name)]
     runs = _both(runs_under(config, rules), scope_of(config, token.teams), config.project)
@@ -146,20 +151,18 @@ def _of_token(token: tokens.Stored, until: float, config: Config) -> Principal:
 def _of_pod(pod: Pod, config: Config) -> Principal:
     name = f"system:serviceaccount:{pod.namespace}:{pod.service_account}"
     rules = [r for r in config.identities if r.names_account(pod.namespace, pod.service_account)]
+    if not rules:  # every pod in the cluster can get a token for our audience
+        hint = "name it under `identities:` in the broker's configuration"
+        raise Forbidden(f"{name} may not run as any agent", hint)
     runs, gateway = runs_under(config, rules), any(rule.gateway for rule in rules)
     return Principal(name, "sidecar", f"{name}:{pod.uid}", {}, runs, gateway, pod, config=config)
 
 
 def _of_person(person: Person, config: Config) -> Principal:
-    roles: dict[Role, frozenset[str]] = {}
-    for binding in config.roles:
-        by_email = person.email.isascii() and person.email.lower() in map(str.lower, binding.users)
-        if by_email or person.subject in binding.users or {*person.groups} & {*binding.groups}:
-            role = Role(binding.role)
-            roles[role] = roles.get(role, frozenset()) | {*binding.teams}
-    unique = f"oidc:{person.subject}"
+    member, unique = Member(person.subject, person.email, person.groups), f"oidc:{person.subject}"
     name = person.email if person.email and ":" not in person.email else unique
-    return _with_roles(name, "person", unique, roles, person.expires_at, config)
+    who = _with_roles(name, "person", unique, member.roles(config), person.expires_at, config)
+    return replace(who, sponsors=Sponsors(member))
 
 
 def _with_roles(

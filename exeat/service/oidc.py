@@ -53,6 +53,8 @@ class Verifier:
         claims = self._claims(token)
         if "events" in claims:  # such as a logout token, which has the same issuer and audience
             raise _refused("it is not for signing in")
+        if not self._is_for_us(claims):
+            raise _refused("it was given to another client")
         if nonce is not None and claims.get("nonce") != nonce:
             raise _refused("it belongs to another sign-in")
         if not (isinstance(subject := claims["sub"], str) and 0 < len(subject) <= 255):
@@ -65,6 +67,13 @@ class Verifier:
             groups=_groups(claims, self.config.groups_claim),
             expires_at=claims["exp"],
         )
+
+    def _is_for_us(self, claims: dict[str, Any]) -> bool:
+        """Another application's token may list our client too (OIDC Core, section 3.1.3.7)."""
+        named = {claims["aud"]} if isinstance(claims["aud"], str) else set(claims["aud"])
+        if named & set(self.config.audiences):
+            return True
+        return bool(claims["azp"] == self.config.client_id) if "azp" in claims else len(named) == 1
 
     def _claims(self, token: str) -> dict[str, Any]:
         try:
@@ -87,16 +96,19 @@ class Verifier:
         raise _refused("no key of the provider's signed it")
 
     def _candidates(self, kid: object, algorithm: str) -> list[jwt.PyJWK]:
-        with self._lock:
-            now = time.monotonic()
-            known = any(kid in (None, key.get("kid")) for key in self._keys)
-            if (not known or now - self._fetched > REFRESH) and now - self._tried > RETRY:
-                self._fetch()
-            if now - self._fetched > REFRESH + GRACE:
-                raise Unavailable(f"the provider's keys can't be read: {self._problem}")
-            keys = self._keys
+        age = time.monotonic() - self._fetched
+        known = age <= REFRESH + GRACE and any(kid in (None, key.get("kid")) for key in self._keys)
+        # Any stranger can start a fetch, so whoever has a good key does not wait for another's.
+        if (not known or age > REFRESH) and self._lock.acquire(blocking=not known):
+            try:
+                if time.monotonic() - self._tried > RETRY:
+                    self._fetch()
+            finally:
+                self._lock.release()
+        if time.monotonic() - self._fetched > REFRESH + GRACE:
+            raise Unavailable(f"the provider's keys can't be read: {self._problem}")
         found = []
-        for key in keys:
+        for key in self._keys:
             fits = key.get("use", "sig") == "sig" and key.get("alg", algorithm) == algorithm
             if fits and kid in (None, key.get("kid")):
                 with suppress(jwt.PyJWTError, ValueError, TypeError):  # a key of another kind

@@ -29,6 +29,38 @@ class Pod:
 
 
 @dataclass(frozen=True, slots=True)
+class Member:
+    """A person, as the identity provider described them."""
+
+    subject: str
+    email: str
+    groups: tuple[str, ...]
+
+    def roles(self, config: Config) -> dict[Role, frozenset[str]]:
+        # Some providers let people choose a subject, so one must never pass for an address.
+        subjects = {f"oidc:{self.subject}"}
+        if "@" not in self.subject and not self.subject.startswith("oidc:"):
+            subjects.add(self.subject)
+        email = self.email.lower() if self.email.isascii() and ":" not in self.email else ""
+        roles: dict[Role, frozenset[str]] = {}
+        for binding in config.roles:
+            named = any(user in subjects or user.lower() == email for user in binding.users)
+            if named or {*self.groups} & {*binding.groups}:
+                role = Role(binding.role)
+                roles[role] = roles.get(role, frozenset()) | {*binding.teams}
+        return roles
+
+
+@dataclass(frozen=True, slots=True)
+class Sponsors:
+    """Those whom a right came from, and with whom it ends. The broker's own machine needs none."""
+
+    person: Member | None = None
+    tokens: tuple[tuple[str, str], ...] = ()
+    """Each a name and a uid."""
+
+
+@dataclass(frozen=True, slots=True)
 class Principal:
     name: str
     """For the log: an email address or subject, `token:NAME`, `system:serviceaccount:NS:NAME`."""
@@ -45,6 +77,8 @@ class Principal:
     csrf: str = field(default="", repr=False)
     """If it came by cookie: what a form sends as `csrf`, or a script as `X-CSRF-Token`."""
     config: Config | None = field(default=None, repr=False, compare=False)
+    sponsors: Sponsors = field(default=Sponsors(), repr=False)
+    """Of any API token that it makes."""
 
     def teams(self, *roles: Role) -> frozenset[str]:
         """Where it has one of `roles`; with none named, any role. May hold `EVERY`."""
@@ -79,11 +113,6 @@ def owner(config: Config | None) -> Principal:
     """Whoever can open the stores themselves, and so can do anything."""
     name, roles = launched_by(), {Role.ADMIN: frozenset([EVERY])}
     return Principal(name, "person", f"user:{name}", roles, Scope(), config=config)
-
-
-def may_run(principal: Principal, path: str, issuer: str = LOCAL_ISSUER) -> bool:
-    """Whether a sidecar with this identity may hold the chain at `path`, such as `lead/tests`."""
-    return principal.may_run(path, issuer)
 
 
 def scope_of(config: Config, teams: Iterable[str]) -> Scope:

@@ -20,6 +20,7 @@ from exeat.service.authentication import Authenticator
 from exeat.service.credentials import first_admin_token
 from exeat.service.errors import Unavailable
 from exeat.service.keys import shared_keys
+from exeat.service.lanes import InLane
 from exeat.service.listening import Certificate, Site, bind, url_of
 from exeat.service.routing import Chore, Face, Lifespan, Route, declared
 from exeat.service.service import Service
@@ -27,6 +28,7 @@ from exeat.trust import require_trusted
 from policies.errors import ExeatError
 
 RECHECK = 5  # seconds between two looks at the credential of a request that lasts
+CHORE_THREADS = 32  # more than there are chores, so that a slow one holds up no other
 
 log = logging.getLogger(__name__)
 
@@ -48,6 +50,7 @@ async def serving(
     """Listens from when it is entered. A console has no TLS, and so only loopback."""
     tls = config.service.tls if face == "broker" else None
     certificate = Certificate(tls) if tls else None
+    asyncio.get_running_loop().set_default_executor(InLane(CHORE_THREADS, "chores"))
     async with AsyncExitStack() as stack:
         listener = stack.enter_context(bind(listen or config.service.listen, tls=bool(tls)))
         held = ExitStack()

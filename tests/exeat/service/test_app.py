@@ -11,7 +11,7 @@ from exeat.config.access import Role
 from exeat.office.client import BrokerClient
 from exeat.service import listening
 from exeat.service.app import Api
-from exeat.service.errors import Conflict, Unauthenticated, Unavailable
+from exeat.service.errors import Conflict, Forbidden, Unauthenticated, Unavailable
 from exeat.service.listening import Site, bind, url_of
 from exeat.service.principal import Principal
 from exeat.service.routing import route
@@ -128,7 +128,9 @@ async def test_a_stream_that_fails_does_not_look_whole(world):
         await asyncio.to_thread(BrokerClient(world.url).get, "/stream/broken", bytes)
 
 
-@pytest.mark.parametrize("change", [Unauthenticated("revoked"), Principal("ops", "person")])
+@pytest.mark.parametrize(
+    "change", [Unauthenticated("revoked"), Forbidden("unlisted"), Principal("ops", "person")]
+)
 async def test_a_stream_outlasts_an_outage_and_not_its_callers_rights(world, change):
     reply = await world.http.get("/stream/endless")
     assert await reply.content.readline() == b"first\n"

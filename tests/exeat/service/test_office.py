@@ -12,6 +12,9 @@ from broker.approvals import Case
 from broker.chains import link_id
 from broker.interface import Context, Petition
 from broker.minting import mint
+from exeat import check, load_config
+from exeat.trust import sandbox_may_write
+from policies.errors import ExeatError
 from tests.support.fleet import TWO_TEAMS, InProcess
 from tests.support.oidc import Provider
 from tests.support.serve import Project
@@ -180,6 +183,16 @@ def test_a_configuration_names_its_broker_and_keeps_its_token_for_it(fleet, exea
     other = "--broker", fleet.url.replace("127.0.0.1", "localhost"), "--broker-ca", fleet.ca.file
     assert "no credential came" in exeat("budget -c", file, *other).err
     assert "--broker-ca" in exeat("budget --broker", fleet.url).err
+
+
+def test_no_token_goes_to_a_broker_that_a_sandbox_named(fleet, exeat, tmp_path):
+    with sandbox_may_write([tmp_path / "host"], tmp_path / "own-state"):
+        file = fleet.joined(tmp_path / "host", fleet.admin).file
+    assert "while a sandbox could write" in exeat("budget -c", file).err
+    with pytest.raises(ExeatError, match="while a sandbox could write"):
+        check(load_config(file), "web", "GET", "https://shop.test/")
+    metrics = fleet.ask("GET", "/metrics").text
+    assert "requests_total" not in metrics
 
 
 @pytest.mark.slow

@@ -4,12 +4,14 @@ import io
 import time
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 from aiohttp import web
 from cryptography.hazmat.primitives.asymmetric import rsa
 
 from exeat.cli import login
+from exeat.office import signing_in
 from exeat.service import oidc, sessions
 from exeat.service.credentials import Credentials
 from exeat.service.errors import Forbidden, Unauthenticated, Unavailable
@@ -19,7 +21,7 @@ from tests.support.oidc import Provider
 ROLES = [
     {"role": "admin", "teams": "*", "users": ["Ops@example.com"]},
     {"role": "approver", "teams": ["web"], "groups": ["web-team"]},
-    {"role": "policy author", "teams": ["data"], "users": ["u-7"]},
+    {"role": "policy author", "teams": ["data"], "users": ["u-7", "oidc:u-8@corp"]},
 ]
 
 
@@ -31,7 +33,10 @@ def provider():
 
 @pytest.fixture(scope="module")
 def fleet(tmp_path_factory, provider):
-    config = TWO_TEAMS | {"roles": ROLES, "service": {"oidc": provider.config}}
+    config = TWO_TEAMS | {
+        "roles": ROLES,
+        "service": {"oidc": provider.config | {"audiences": "api"}},
+    }
     with InProcess(tmp_path_factory.mktemp("fleet"), config) as fleet:
         fleet.place = {"EXEAT_BROKER": fleet.url, "EXEAT_BROKER_CA": fleet.ca.file}
         yield fleet
@@ -57,6 +62,9 @@ def browser(monkeypatch):
     [
         ({}, "ops@example.com", {"admin": ["*"]}),
         ({"email": None, "groups": ["web-team"]}, "oidc:u-1", {"approver": ["web"]}),
+        ({"sub": "u-8@corp", "email": None}, "oidc:u-8@corp", {"author": ["data"]}),
+        ({"aud": ["exeat", "other"], "azp": "exeat"}, "ops@example.com", {"admin": ["*"]}),
+        ({"aud": ["exeat", "api"], "azp": "other"}, "ops@example.com", {"admin": ["*"]}),
         ({"sub": "u-7", "email_verified": False}, "oidc:u-7", {"author": ["data"]}),
         ({"sub": "u-7", "email_verified": "false"}, "oidc:u-7", {"author": ["data"]}),
     ],
@@ -73,6 +81,8 @@ def test_roles_come_from_subjects_groups_and_verified_addresses(
     [
         {"aud": "another-app"},
         {"aud": None},
+        {"aud": ["exeat", "another-app"]},
+        {"azp": "another-app"},
         {"iss": "https://elsewhere.test"},
         {"exp": 1},
         {"exp": None},
@@ -89,6 +99,27 @@ def test_roles_come_from_subjects_groups_and_verified_addresses(
 )
 def test_a_token_that_is_wrong_in_one_way_is_refused(fleet, provider, wrong):
     assert fleet.ask("GET", "/v1/me", provider.token(**wrong)).status == 401
+
+
+@pytest.mark.parametrize("subject", ["Ops@example.com", "oidc:u-8@corp"])
+def test_a_subject_passes_for_nobody_else(fleet, provider, subject):
+    assert fleet.ask("GET", "/v1/me", provider.token(sub=subject, email=None)).status == 403
+
+
+@pytest.mark.parametrize("left", [[], [ROLES[0] | {"teams": "web"}]], ids=["none", "fewer"])
+def test_a_persons_api_tokens_end_with_their_role(fleet, provider, left):
+    def new(maker, name):
+        order = {"name": f"{name}-{len(left)}", "roles": ["admin"]}
+        return fleet.ask("POST", "/v1/tokens", maker, order).json["token"]
+
+    made = [first := new(provider.token(), "first"), new(first, "second")]
+    config = fleet.project.config
+    try:
+        fleet.reload(config | {"roles": left})
+        assert [fleet.ask("GET", "/v1/me", each).status for each in made] == [401, 401]
+    finally:
+        fleet.reload(config)
+    assert [fleet.ask("GET", "/v1/me", each).status for each in made] == [200, 200]
 
 
 def test_the_providers_keys_rotate_and_outlive_an_outage_for_a_time(fleet, monkeypatch):
@@ -114,10 +145,15 @@ def test_the_providers_keys_rotate_and_outlive_an_outage_for_a_time(fleet, monke
             verify(provider.token())
 
 
+def _nap(_):
+    time.sleep(0.02)
+
+
 @pytest.mark.parametrize("flow", ["device", "browser"])
 def test_a_sign_in_is_kept_renewed_and_forgotten(
     fleet, provider, exeat, browser, flow, tmp_path, monkeypatch
 ):
+    monkeypatch.setattr(signing_in, "time", SimpleNamespace(monotonic=time.monotonic, sleep=_nap))
     monkeypatch.setattr(provider, "life", 20)  # so near its end that each command renews it
     said = exeat("login --flow", flow, env=fleet.place).out
     assert said == f"Signed in to {fleet.url} as ops@example.com: admin of every team.\n"

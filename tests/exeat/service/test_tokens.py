@@ -1,9 +1,9 @@
+import hashlib
 import time
 
 import pytest
 
 from exeat.office import tokens
-from exeat.service import authentication
 from exeat.service.credentials import Credentials
 from tests.support.fleet import TWO_TEAMS
 
@@ -61,6 +61,8 @@ def test_a_first_admin_lasts_as_long_as_its_file(fleet, tmp_path, monkeypatch):
     file.unlink()
     assert status(fleet, "k" * 40) == 401
     assert fleet.ask("GET", "/v1/me", headers={"Authorization": "Bearer "}).status == 401
+    monkeypatch.setenv("EXEAT_ADMIN_TOKEN_SHA256", hashlib.sha256(b"password").hexdigest())
+    assert status(fleet, "password") == 401
 
 
 def test_nobody_makes_a_token_wider_than_themselves(fleet):
@@ -124,10 +126,24 @@ def test_rights_follow_the_configuration(fleet):
     assert fleet.ask("GET", "/v1/accounts", auditor).json == []
 
 
-def test_failures_are_limited_and_lock_out_nobody_who_was_in(fleet, monkeypatch):
-    monkeypatch.setattr(authentication, "MAX_FAILURES", 3)
-    monkeypatch.setattr(authentication, "WINDOW", 10**9)
-    assert status(fleet, fleet.admin) == 200
-    assert [status(fleet, f"guess-{n}") for n in (1, 1, 1, 2, 3, 4, 5)] == [401] * 5 + [429] * 2
-    assert status(fleet, fleet.admin) == 200
-    assert "exeat_broker_failed_sign_ins_total 5" in fleet.ask("GET", "/metrics").text
+def test_api_tokens_end_with_the_token_that_made_them(fleet, exeat):
+    stolen = fleet.token("admin", name="stolen")
+    child = new(fleet, stolen, name="child", roles=["admin"]).json["token"]
+    grandchild = new(fleet, child, name="grandchild", roles=["admin"]).json["token"]
+    hosts = new(fleet, child, name="web-1", enrolment=True).json["token"]
+    child = new(fleet, child, name="child", rotate=True).json["token"]  # which frees it of nothing
+    said = exeat("token revoke stolen", env=fleet.environ()).err
+    assert "end with it: child, grandchild" in said and "it made web-1" in said
+    new(fleet, fleet.admin, name="stolen", roles=["admin"])  # the same name is not the same token
+    assert [status(fleet, each) for each in (child, grandchild, hosts)] == [401, 401, 200]
+    rows = exeat("token list --format jsonl", env=fleet.environ()).rows
+    assert [row["name"] for row in rows if row["state"] == "orphaned"] == ["child", "grandchild"]
+
+    adopted = new(fleet, fleet.admin, name="child", rotate=True).json["token"]
+    assert (status(fleet, adopted), status(fleet, child)) == (200, 401)
+
+
+def test_a_line_of_tokens_has_an_end(fleet, monkeypatch):
+    monkeypatch.setattr(tokens, "MAX_SPONSORS", 1)
+    second = new(fleet, fleet.token("admin"), name="second", roles=["admin"]).json["token"]
+    assert new(fleet, second, name="third", roles=["admin"]).status == 403
