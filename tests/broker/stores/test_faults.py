@@ -19,6 +19,7 @@ from broker.stores.config import StoresConfig
 from broker.stores.errors import Unavailable
 from broker.stores.fleet import redis as redis_module
 from broker.stores.fleet.cells import Cells
+from broker.stores.fleet.stamps import Hashes
 from policies.budgets import Budget
 from policies.errors import ExeatError
 from tests.support.ca import Ca
@@ -76,6 +77,26 @@ def test_a_grant_whose_commit_failed_is_not_given_or_kept(fleet, servers, monkey
         patch.setattr(Cells, "save", save_and_die)
         ask(fleet, writer, "two", take=7000)
     assert ask(fleet, writer, "three").ceiling == 875
+
+
+def test_a_replica_that_wakes_after_losing_its_turn_undoes_nothing(servers, opened, monkeypatch):
+    def write_late(hashes, changes):
+        monkeypatch.undo()
+        servers.sql(
+            "select pg_terminate_backend(pid, 10000) from pg_stat_activity"
+            " where state = 'idle in transaction' and backend_xid is not null"
+        )
+        assert ask(other, writer, "two", take=8000).ceiling == 7000
+        hashes.write(changes)
+
+    sleeper, other = opened(servers.config), opened(servers.config)
+    writer = join(other)
+    ask(other, writer)
+    monkeypatch.setattr(Hashes, "write", write_late)
+    with pytest.raises(Unavailable):
+        ask(sleeper, writer, want=0, last=True)
+    assert ask(sleeper, writer, "three", take=1).ceiling == 0
+    assert standing(other) == (0, 8000)
 
 
 def test_a_lease_granted_as_its_writer_ends_is_still_forfeited(servers, opened, monkeypatch):
@@ -165,13 +186,12 @@ def test_a_frozen_redis_lets_its_callers_and_its_listener_go(servers, opened, mo
     fleet, heard = opened(servers.config), queue.Queue()
     writer, first = join(fleet), fleet.events._subscription
     fleet.events.subscribe("news", heard.put)
-    monkeypatch.setattr(redis_module, "TIMEOUT", 0.2)
-    fleet.events.publish("news", {})
-    heard.get(timeout=30)
     with frozen(servers.redis.process.pid):
+        monkeypatch.setattr(redis_module, "TIMEOUT", 0.2)
         with pytest.raises(Unavailable, match="no answer"):
             ask(fleet, writer)
         wait_until(lambda: fleet.events._subscription is not first, "it to listen elsewhere")
+        monkeypatch.undo()
     wait_until(lambda: fleet.events.publish("news", {}) or heard.qsize(), "events")
     assert ask(fleet, writer).ceiling == 1000
 

@@ -1,5 +1,6 @@
 """Several workers as one gateway: restarts, metrics, reloads and draining."""
 
+import argparse
 import json
 import os
 import signal
@@ -9,6 +10,8 @@ from pathlib import Path
 
 import pytest
 
+from exeat.cli import serve
+from policies.errors import ExeatError
 from tests.support.gateway import Gateway, ask
 from tests.support.programs import wait_until
 from tests.support.upstream import reply
@@ -126,6 +129,7 @@ def test_a_fault_at_start_is_told_once(own):
         ("--agent writer", "--env-file is required"),
     ],
 )
-def test_options_that_do_not_go_together(scene, words, said):
-    done = scene.project.exeat("serve", *words.split())
-    assert (done.returncode, said in done.stderr) == (2, True)
+def test_options_that_do_not_go_together(words, said):
+    serve.add_arguments(parser := argparse.ArgumentParser(exit_on_error=False))
+    with pytest.raises((ExeatError, argparse.ArgumentError), match=said):
+        serve.run(parser.parse_args(words.split()))
