@@ -35,10 +35,13 @@ _PIECE = 2**16
 
 
 class LocalLog:
-    def __init__(self, archive: Archive, name: str, rules: Retention) -> None:
+    def __init__(
+        self, archive: Archive, name: str, config: Config | None, postgres: "Postgres | None"
+    ) -> None:
         self.name = name
         self._archive = archive
-        self._rules = rules
+        self._config = config
+        self._postgres = postgres
 
     def keys(self) -> PublicKeys:
         return self._archive.keys
@@ -54,7 +57,11 @@ class LocalLog:
         return write_bundle(self._archive, None, progress)
 
     def prune(self, order: PruneOrder, by: str, progress: Progress) -> Tidied:
-        return order.carry_out(self._archive, self._rules, by, progress)
+        from exeat.outlets.holds import collectors_hold  # which verifying has no need to load
+
+        rules = self._config.retention if self._config else Retention()
+        with collectors_hold(self._config, state_home(), self._archive, self._postgres) as awaited:
+            return order.carry_out(self._archive, rules, by, progress, awaited)
 
 
 class RemoteLog:
@@ -120,7 +127,7 @@ def open_log(
             postgres = stack.enter_context(closing(_connected(config.stores.postgres)))
         archive = stack.enter_context(closing(open_archive(home, postgres)))
         stack.enter_context(explained(f"use the {name}"))
-        yield LocalLog(archive, name, config.retention if config else Retention())
+        yield LocalLog(archive, name, config, postgres)
 
 
 def check_bundle(

@@ -4,7 +4,7 @@ A segment is pruned in one transaction, which writes the `prune` record and sign
 pruned. Its records go afterwards, so a crash leaves at worst a file that the next run removes.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import batched
@@ -18,15 +18,23 @@ from broker.verify import examine
 
 AT_ONCE = 200  # segments in one transaction, during which the broker's other acts wait
 
+type Awaited = Callable[[Entry], Sequence[str]]
+"""Names the collectors that have yet to take something in a segment."""
+
+
+def by_nobody(entry: Entry) -> Sequence[str]:
+    return ()
+
 
 @dataclass(slots=True)
 class Tidied:
     pruned: int = 0  # segments
     records: int = 0  # in them
-    held: int = 0  # old enough, but a request in them or before them is still open
+    held: int = 0  # old enough, but they or earlier ones have an open request, or are awaited
     compressed: int = 0
     saved: int = 0  # bytes, by compressing
     problems: list[Finding] = field(default_factory=list)  # such a segment is kept, as evidence
+    awaited_by: list[str] = field(default_factory=list)
 
 
 def tidy(
@@ -37,11 +45,12 @@ def tidy(
     by: str,
     dry_run: bool = False,
     progress: Progress = unwatched,
+    awaited: Awaited = by_nobody,
 ) -> Tidied:
     """Ages are in seconds, from when a head was last signed. Replicas may run this at once."""
     done, now = Tidied(), archive.clock()
     if keep is not None:
-        expired = _expired(archive, now - keep, done, progress)
+        expired = _expired(archive, now - keep, done, progress, awaited)
         with suppress(Overtaken):  # by another replica, which will do the rest too
             for batch in batched(expired, AT_ONCE):
                 if not dry_run:
@@ -56,7 +65,7 @@ def tidy(
 
 
 def _expired(
-    archive: Archive, before: float, done: Tidied, progress: Progress
+    archive: Archive, before: float, done: Tidied, progress: Progress, awaited: Awaited
 ) -> Iterator[tuple[Entry, Head, Totals]]:
     """A writer's segments go in order, as a later one may hold an earlier one's outcomes."""
 
@@ -76,7 +85,9 @@ def _expired(
         if entry.writer in stopped:
             done.held += 1
             continue
-        match _summed(archive, entry):
+        if collectors := awaited(entry):
+            done.awaited_by = sorted({*done.awaited_by, *collectors})
+        match None if collectors else _summed(archive, entry):
             case Finding() as problem:
                 done.problems.append(problem)
             case (head, totals):

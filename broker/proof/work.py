@@ -7,7 +7,7 @@ from pydantic import BaseModel, Field
 from broker.proof.archive import Archive
 from broker.proof.config import Retention
 from broker.proof.report import Progress, Report
-from broker.proof.retention import Tidied, tidy
+from broker.proof.retention import Awaited, Tidied, by_nobody, tidy
 from policies.model import Model
 from policies.units import MAX_DURATION
 
@@ -22,11 +22,24 @@ class PruneOrder(Model):
     compress_after: _Age | None = None
     dry_run: bool = False
 
-    def carry_out(self, archive: Archive, rules: Retention, by: str, progress: Progress) -> Tidied:
+    def carry_out(
+        self,
+        archive: Archive,
+        rules: Retention,
+        by: str,
+        progress: Progress,
+        awaited: Awaited = by_nobody,
+    ) -> Tidied:
         keep = rules.keep if self.older_than is None else self.older_than
         after = rules.compress_after if self.compress_after is None else self.compress_after
         return tidy(
-            archive, keep=keep, compress_after=after, by=by, dry_run=self.dry_run, progress=progress
+            archive,
+            keep=keep,
+            compress_after=after,
+            by=by,
+            dry_run=self.dry_run,
+            progress=progress,
+            awaited=awaited,
         )
 
 

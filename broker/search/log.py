@@ -12,6 +12,7 @@ from broker.scope import Scope
 from broker.search import indexer
 from broker.search.conditions import Clause, every, of_acts, of_requests
 from broker.search.findings import findings
+from broker.search.followers import outside
 from broker.search.indexer import Progress, state_of
 from broker.search.rows import ACTS, REQUESTS, act_row, request_row
 from broker.search.schema import Damaged, Database, Session
@@ -108,13 +109,15 @@ class Log:
         cursor: str | None = None,
         limit: int = 1000,
         unfinished: bool = False,
+        without: Sequence[tuple[int, int]] = (),
     ) -> Page:
         """Requests as they end, from `cursor` or the very start. It never waits, and skips none.
 
         With `unfinished`, a long request also comes as it begins. One that came with the outcome
         `unknown` comes again if its outcome is shipped after all. A cursor may be stored.
+        `without` is runs of segments to pass over.
         """
-        clause = of_requests(scope, where)
+        clause = every([of_requests(scope, where), outside(without)])
         if not unfinished:
             clause = every([clause, Clause("r.outcome <> 'open'")])
         return self._follow(REQUESTS, request_row, clause, limit, cursor)
@@ -127,8 +130,10 @@ class Log:
         *,
         cursor: str | None = None,
         limit: int = 1000,
+        without: Sequence[tuple[int, int]] = (),
     ) -> Page:
-        return self._follow(ACTS, act_row, of_acts(scope, where, kinds), limit, cursor)
+        clause = every([of_acts(scope, where, kinds), outside(without)])
+        return self._follow(ACTS, act_row, clause, limit, cursor)
 
     def totals(
         self,

@@ -1,5 +1,6 @@
 """The index of a fleet: tables in PostgreSQL, which every replica reads and any may extend."""
 
+import math
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -47,6 +48,7 @@ class PostgresSession:
     def clear(self) -> None:
         # Not TRUNCATE, after which a reader's older snapshot would see empty tables.
         self._db.execute("SET LOCAL statement_timeout = 0")
+        self._db.patience = math.inf
         for table in TABLES:
             self.run(f"DELETE FROM {table}")
 
@@ -65,8 +67,7 @@ class PostgresIndex:
     def reading(self) -> Iterator[PostgresSession]:
         with self._postgres.transaction(Code.JOURNAL_FAILED) as db:
             db.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ, READ ONLY")
-            db.execute(_PATIENCE.encode())
-            yield PostgresSession(db)
+            yield _patient(db)
 
     @contextmanager
     def writing(self, deadline: float | None) -> Iterator[PostgresSession]:
@@ -74,12 +75,17 @@ class PostgresIndex:
         while True:
             with self._postgres.transaction(Code.JOURNAL_FAILED) as db:
                 if _has_turn(db):
-                    db.execute(_PATIENCE.encode())
-                    yield PostgresSession(db)
+                    yield _patient(db)
                     return
             if deadline and time.monotonic() > deadline:
                 raise Behind
             time.sleep(0.05)
+
+
+def _patient(db: Connection) -> PostgresSession:
+    db.execute(_PATIENCE.encode())
+    db.patience = QUERY_SECONDS + 5
+    return PostgresSession(db)
 
 
 def _has_turn(db: psycopg.Connection[tuple[Any, ...]]) -> bool:

@@ -72,7 +72,8 @@ class SqliteIndex:
             if not usable:
                 db.execute("PRAGMA page_size = 16384")
                 db.execute("PRAGMA journal_mode = WAL")
-            db.execute("PRAGMA synchronous = NORMAL")  # what a power cut loses is read again
+            # Rows that a power cut lost would be numbered anew, behind a collector's cursor.
+            db.execute("PRAGMA synchronous = FULL")
             db.execute("BEGIN IMMEDIATE")
             with db:
                 if not usable:

@@ -20,6 +20,7 @@ from exeat.auditing.asking import Asked, add_source, add_window, asked, window
 from exeat.cli import listing
 from exeat.cli.listing import Column
 from exeat.home import state_home
+from exeat.outlets import ocsf_listing
 from exeat.spelling import suggest
 from exeat.terminal import counted, note
 from policies.errors import Code, ExeatError
@@ -32,6 +33,7 @@ EXAMPLES = """\
   exeat audit --acts revoke approve --since 2026-03-01
   exeat audit --shadow
   exeat audit --all-projects --format csv > requests.csv
+  exeat audit --since yesterday --format ocsf
 """
 FOLLOW_FROM = 10  # rows
 FOLLOW_EVERY = 0.25  # seconds
@@ -87,12 +89,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--sort", choices=MEASURES, help="totals with the most of this first (default: bytes_sent)"
     )
-    listing.add_format(parser)
+    ocsf_listing.add_format(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     if args.group_by and args.follow:
         raise ExeatError("totals can't be followed", "leave out --follow or --group-by")
+    if args.group_by and args.format == "ocsf":
+        raise ExeatError("OCSF has no class for totals", "leave out --group-by, or use jsonl")
     if args.sort and not args.group_by:
         raise ExeatError("--sort is for totals", "add --group-by; requests are in order of time")
     where = _filter(args)
@@ -127,6 +131,8 @@ def _write(
     batches: Iterable[Sequence[Row]], source: Asked, args: argparse.Namespace, *more: Column
 ) -> int:
     """Every listing of requests ends here, in each format."""
+    if args.format == "ocsf":
+        return ocsf_listing.write("requests", batches)
     *first, last = _with_project(tables.REQUESTS, source)
     return listing.write_batches(batches, args.format, AUDIT_FIELDS, (*first, *more, last))
 
@@ -145,13 +151,17 @@ def _requests(
 def _list_acts(source: Asked, where: Filter, args: argparse.Namespace) -> int:
     log, about = source.log, (source.scope, where, _split(args.acts))
     pager, table = partial(log.acts, *about), _with_project(tables.ACTS, source)
+    batches: Iterable[Sequence[Row]]
     if args.follow:
         batches = _followed(
             source, pager, partial(log.follow_acts, *about), "id", where, args.limit
         )
-        return listing.write_batches(batches, args.format, ACT_FIELDS, table)
-    rows = _newest(pager, args.limit) if args.limit else _paged(pager, MAX_PAGE, False)
-    return listing.write(rows, args.format, ACT_FIELDS, table)
+    else:
+        rows = _newest(pager, args.limit) if args.limit else _paged(pager, MAX_PAGE, False)
+        batches = batched(rows, 1000)
+    if args.format == "ocsf":
+        return ocsf_listing.write("acts", batches)
+    return listing.write_batches(batches, args.format, ACT_FIELDS, table)
 
 
 def _total(source: Asked, where: Filter, args: argparse.Namespace) -> int:

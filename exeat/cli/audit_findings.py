@@ -13,6 +13,7 @@ from exeat.auditing import tables
 from exeat.auditing.asking import add_source, add_window, asked, window
 from exeat.cli import listing
 from exeat.cli.listing import Column
+from exeat.outlets import ocsf_listing
 from exeat.terminal import note
 
 EXAMPLES = """\
@@ -33,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_source(parser)
     add_window(parser)
     parser.add_argument("--kind", action="append", choices=KINDS, help="may be given again")
-    listing.add_format(parser)
+    ocsf_listing.add_format(parser)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -43,6 +44,8 @@ def run(args: argparse.Namespace) -> int:
         found.sort(key=lambda each: each.time)
         rows = (asdict(each) for each in found if each.kind in (args.kind or KINDS))
         names = [field.name for field in fields(Finding)]
-        if not listing.write(rows, args.format, names, TABLE) and args.format == "table":
+        if args.format == "ocsf":
+            ocsf_listing.write("findings", [list(rows)])
+        elif not listing.write(rows, args.format, names, TABLE) and args.format == "table":
             note("no findings")
     return 0

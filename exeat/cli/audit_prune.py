@@ -51,6 +51,8 @@ def run(args: argparse.Namespace) -> int:
         print(f"Nothing in the {name} is due to be removed.")
     if done.held:
         why = "a request is still open, or an earlier segment stays"
+        if done.awaited_by:
+            why = f"not yet forwarded to {printable(', '.join(done.awaited_by))}"
         print(f"Held back {counted(done.held, 'segment')}: {why}.")
     if done.compressed:
         saved = format_size(done.saved)

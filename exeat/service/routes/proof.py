@@ -14,10 +14,12 @@ from broker.keyfiles import to_jwks
 from broker.proof.bundles import write_bundle
 from broker.proof.checkpoints import write_checkpoint
 from broker.proof.report import Progress
+from broker.proof.retention import Tidied
 from broker.proof.shelf import BROKER
 from broker.proof.work import PruneOrder, Step
 from broker.verify import verify_archive
 from exeat.config.access import EVERY, Role
+from exeat.outlets.holds import collectors_hold
 from exeat.service.errors import Forbidden, TooMany, Unavailable
 from exeat.service.principal import Principal
 from exeat.service.routing import chore, route
@@ -83,16 +85,21 @@ async def prune(
         raise Forbidden(reason, "change retention.keep in its configuration")
 
     def work(progress: Progress) -> Step:
-        return Step(tidied=body.carry_out(service.archive, rules, who.name, progress))
+        return Step(tidied=_tidied(service, body, who.name, progress))
 
     return await _in_steps(service, request, work)
 
 
 @chore(every=TIDY_SECONDS, only="broker")
 def retain(service: Service) -> None:
-    rules, progress = service.config.retention, _until_draining(service)
-    for problem in PruneOrder().carry_out(service.archive, rules, BROKER, progress).problems:
+    for problem in _tidied(service, PruneOrder(), BROKER, _until_draining(service)).problems:
         log.error("not pruned, because it fails its check: %s", problem)
+
+
+def _tidied(service: Service, order: PruneOrder, by: str, progress: Progress) -> Tidied:
+    config, archive = service.config, service.archive
+    with collectors_hold(config, service.home, archive, service.stores.postgres) as awaited:
+        return order.carry_out(archive, config.retention, by, progress, awaited)
 
 
 def _until_draining(service: Service) -> Progress:
