@@ -6,6 +6,7 @@ injected, and every other document is passed on as it was. Injecting the output 
 
 import argparse
 import sys
+from codecs import BOM_UTF16_BE, BOM_UTF16_LE
 from pathlib import Path
 
 from exeat.config import load
@@ -42,7 +43,9 @@ def _read(name: str) -> str:
         data = file.read(MAX_BYTES + 1)
     if len(data) > MAX_BYTES:
         raise ExeatError(f"the manifests are over {format_size(MAX_BYTES)}", "split them")
-    try:
-        return data.decode("utf-8-sig")
+    try:  # Windows PowerShell's `>` writes UTF-16, which kubectl reads too
+        return data.decode("utf-16" if data[:2] in (BOM_UTF16_LE, BOM_UTF16_BE) else "utf-8-sig")
     except UnicodeDecodeError:
-        raise ExeatError("the manifests are not UTF-8", "convert them, as with iconv") from None
+        raise ExeatError(
+            "the manifests are not UTF-8 or UTF-16", "convert them, as with iconv"
+        ) from None

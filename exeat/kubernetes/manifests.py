@@ -4,8 +4,10 @@ A template is known by its shape, so Lists and custom resources need no table of
 with nothing to inject is passed on as it was written.
 """
 
+import json
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import yaml
@@ -21,8 +23,13 @@ MAX_DEPTH = 100
 # As kubectl splits a stream.
 _SEPARATOR = re.compile(r"(^---[ \t]*(?:#.*)?(?:\r?\n|\Z))", re.MULTILINE)
 _TAG = "tag:yaml.org,2002:"
-# Kubernetes' parser would take these for numbers or booleans, and PyYAML would leave them bare.
+# Left bare, these may be numbers or booleans to Kubernetes' parser, and are text to PyYAML.
 _AMBIGUOUS = re.compile(r"[yYnN]|[-+.]*[0-9][0-9a-fA-FoOxX_.+-]*")
+_WORD = re.compile(r"\S")
+
+
+class _Bare(str):
+    """An ambiguous word that had no quotes, such as `0o644`. It gets none."""
 
 
 class _Loader(yaml.SafeLoader):
@@ -30,6 +37,8 @@ class _Loader(yaml.SafeLoader):
 
     def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
         tag = super().resolve(kind, value, implicit)  # type: ignore[no-untyped-call]
+        if tag == f"{_TAG}str" and implicit[0] and _AMBIGUOUS.fullmatch(value):
+            return "!bare"
         is_number = tag in (f"{_TAG}int", f"{_TAG}float")
         is_text = tag in (f"{_TAG}timestamp", f"{_TAG}value") or (is_number and ":" in value)
         return f"{_TAG}str" if is_text else tag
@@ -41,35 +50,51 @@ class _Dumper(yaml.SafeDumper):
 
 
 def _text(dumper: yaml.SafeDumper, text: str) -> yaml.ScalarNode:
-    style = "|" if "\n" in text else '"' if _AMBIGUOUS.fullmatch(text) else None
-    return dumper.represent_scalar(f"{_TAG}str", text, style)
+    quoted = not isinstance(text, _Bare) and _AMBIGUOUS.fullmatch(text)
+    style = "|" if "\n" in text else '"' if quoted else None
+    return dumper.represent_scalar(f"{_TAG}str", str(text), style)
 
 
+_Loader.add_constructor("!bare", lambda _, node: _Bare(node.value))
 _Dumper.add_representer(str, _text)
+_Dumper.add_representer(_Bare, _text)
 
 
 def inject_stream(text: str, config: Config) -> tuple[str, int]:
     """The new text, and how many templates were injected."""
-    pieces, count = _SEPARATOR.split(text), 0
-    for index in range(0, len(pieces), 2):
-        document = _read(pieces[index], first_line=1 + "".join(pieces[:index]).count("\n"))
-        if injected := _inject_all(document, config, "a document"):
-            pieces[index] = yaml.dump(
-                document, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=2**30
+    pieces, count, line = _SEPARATOR.split(text), 0, 1
+    for index, piece in enumerate(pieces):
+        documents = [] if index % 2 else _read(piece, line)
+        line += piece.count("\n")
+        if injected := _inject_all(documents, config, "a document"):
+            pieces[index] = yaml.dump_all(
+                documents, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=2**30
             )
             count += injected
     return "".join(pieces), count
 
 
-def _read(text: str, first_line: int) -> Any:
+def _read(text: str, first_line: int) -> list[Any]:
     try:
-        return _unshared(yaml.load(text, _Loader), iter(range(MAX_VALUES)), 0)
+        documents = _json_objects(text) or [yaml.load(text, _Loader)]
+        return [_unshared(each, iter(range(MAX_VALUES)), 0) for each in documents]
     except yaml.MarkedYAMLError as error:
         line = first_line + (error.problem_mark.line if error.problem_mark else 0)
         raise ExeatError(f"line {line} is not valid YAML: {error.problem}") from None
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         cause = str(error).partition("\n")[0]
         raise ExeatError(f"the document at line {first_line} can't be read: {cause}") from None
+
+
+def _json_objects(text: str) -> list[Any]:
+    """One after another, as jq writes them. YAML would also misread JSON's tabs and surrogates."""
+    found, text, at = [], text.strip(), 0
+    with suppress(json.JSONDecodeError):
+        while text.startswith("{", at):
+            value, end = json.JSONDecoder().raw_decode(text, at)
+            found.append(value)
+            at = word.start() if (word := _WORD.search(text, end)) else end
+    return found if at == len(text) else []
 
 
 def _unshared(value: Any, allowance: Iterator[int], depth: int) -> Any:
@@ -125,4 +150,6 @@ def _holds_pod(value: Any) -> bool:
 def _is_annotated(value: Json) -> bool:
     metadata = value.get("metadata")
     annotations = metadata.get("annotations") if isinstance(metadata, dict) else None
-    return isinstance(annotations, dict) and any(str(k).startswith(PREFIX) for k in annotations)
+    return isinstance(annotations, dict) and any(
+        str(k).lower().startswith(PREFIX) for k in annotations
+    )

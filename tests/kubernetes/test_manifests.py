@@ -20,9 +20,10 @@ def test_the_command_injects_standard_input_and_is_idempotent(config):
         command = [*EXEAT, "inject", "-c", config.path]
         return subprocess.run(command, input=data, capture_output=True, cwd=ROOT, timeout=60)
 
-    once = run(f"{SERVICE}---\n{(ROOT / 'examples/kubernetes/job.yaml').read_text()}".encode())
-    assert once.stdout.startswith(f"{SERVICE}---\n".encode()) and b"exeat-sidecar" in once.stdout
-    assert run(once.stdout).stdout == once.stdout
+    text = f"{SERVICE}---\n{(ROOT / 'examples/kubernetes/job.yaml').read_text()}"
+    once = run(text.encode("utf-16")).stdout.decode()
+    assert once.startswith(f"{SERVICE}---\n") and "exeat-sidecar" in once
+    assert inject_stream(once, config) == (once, 1)
     assert b"nothing was injected" in run(SERVICE.encode()).stderr
     refused = run(f"{SERVICE}---\n{json.dumps(pod(hostPID=True))}".encode())
     assert (refused.returncode, refused.stdout) == (2, b"")
@@ -60,6 +61,19 @@ spec:
     for container in yaml.safe_load(text)["spec"]["containers"]:
         assert container["args"] == ["2026-01-02", "12:30", "y", "1e3", "0o7", "on", "é"]
     assert all(f'- "{word}"' in text for word in ("y", "1e3", "0o7"))
+
+
+def test_a_bare_number_or_boolean_stays_bare(config):
+    text = yaml.dump(pod()) + "extra: {mode: 0o644, size: 1e3, flag: y, port: 080}\n"
+    bare = "extra:\n  mode: 0o644\n  size: 1e3\n  flag: y\n  port: 080\n"
+    assert inject_stream(text, config)[0].endswith(bare)
+
+
+def test_json_is_read_as_json(config):
+    manifests = (pod(annotations={"note": "\N{ROCKET}"}), {"kind": "Service"}, pod())
+    text, count = inject_stream("\n".join(json.dumps(m, indent="\t") for m in manifests), config)
+    assert [each["kind"] for each in yaml.safe_load_all(text)] == ["Pod", "Service", "Pod"]
+    assert count == 2 and "note: \N{ROCKET}" in text
 
 
 LAUGHS = "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n},' * 9}]\n" for n in range(9))
