@@ -35,10 +35,12 @@ postgres:
 vault:
   address: ""
   namespace: ""
-  # For Vault's Kubernetes auth method, with the broker's service account.
-  role: ""
+  # kubernetes, approle or token. Default: kubernetes if there is a `role`, else token.
+  authMethod: ""
   authMount: ""
-  # In place of `role`: a Secret with VAULT_TOKEN, or VAULT_ROLE_ID and VAULT_SECRET_ID.
+  # For kubernetes, which logs in with the broker's service account.
+  role: ""
+  # For token, a Secret with VAULT_TOKEN. For approle, with VAULT_ROLE_ID and VAULT_SECRET_ID.
   existingSecret: ""
   caFile: ""
 

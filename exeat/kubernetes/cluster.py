@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Iterator
+from itertools import compress
 from pathlib import Path
 from urllib.parse import quote
 
@@ -14,17 +15,22 @@ from policies.errors import ExeatError
 
 TIMEOUT = 4  # well inside the webhook's own
 
-# With any of these, a workload that reaches the API could get a token that the broker accepts, or
-# run something beside its sidecar.
-_POWERS = (
-    ("create", "serviceaccounts", "token"),
-    ("create", "pods", ""),
-    ("create", "pods", "exec"),
-    ("get", "pods", "exec"),
-    ("patch", "pods", ""),
-    ("update", "pods", ""),
-    ("patch", "pods", "ephemeralcontainers"),
-)
+# With any of these, a workload that reaches the API could become another service account, run
+# something beside its sidecar, or take its fence down. By group, resource and subresource.
+_POWERS = {
+    ("", "serviceaccounts", ""): ("impersonate",),
+    ("", "serviceaccounts", "token"): ("create",),
+    ("", "pods", ""): ("create", "patch", "update"),
+    ("", "pods", "exec"): ("create", "get"),
+    ("", "pods", "ephemeralcontainers"): ("patch", "update"),
+    ("batch", "jobs", ""): ("create",),
+    ("batch", "cronjobs", ""): ("create", "patch"),
+    **{
+        ("apps", kind, ""): ("create", "patch")
+        for kind in ("deployments", "replicasets", "statefulsets", "daemonsets")
+    },
+    ("networking.k8s.io", "networkpolicies", ""): ("create", "patch", "delete"),
+}
 _NAMESPACE_LABEL = "kubernetes.io/metadata.name"
 
 
@@ -35,33 +41,29 @@ class Cluster:
         self._token_file = token_file
 
     async def check_account(self, namespace: str, account: str, pod: str) -> None:
-        asked = (self._may(namespace, account, pod, *power) for power in _POWERS)
+        names = {"pods": pod, "serviceaccounts": account}
+        powers = [
+            {"verb": verb, "group": group, "resource": resource, "subresource": below}
+            | {"namespace": namespace, "name": names.get(resource, "")}
+            for (group, resource, below), verbs in _POWERS.items()
+            for verb in verbs
+        ]
+        answers = await asyncio.gather(*(self._may(namespace, account, each) for each in powers))
         refuse(
-            f"its service account may {verb} {resource}{f'/{below}' if below else ''}"
-            for (verb, resource, below), may in zip(
-                _POWERS, await asyncio.gather(*asked), strict=True
-            )
-            if may
+            "its service account may {verb} {resource}/{subresource}".format_map(power).rstrip("/")
+            for power in compress(powers, answers)
         )
 
     async def check_fence(self, namespace: str, labels: Json, gateway: ClusterGateway) -> None:
         path = f"/apis/networking.k8s.io/v1/namespaces/{quote(namespace, '')}/networkpolicies"
         refuse(fence_gaps(items(await self._call("GET", path), "items"), labels, gateway))
 
-    async def _may(
-        self, namespace: str, account: str, pod: str, verb: str, resource: str, below: str
-    ) -> bool:
+    async def _may(self, namespace: str, account: str, power: Json) -> bool:
         groups = ["system:serviceaccounts", f"system:serviceaccounts:{namespace}"]
         spec = {
             "user": f"system:serviceaccount:{namespace}:{account}",
             "groups": [*groups, "system:authenticated"],
-            "resourceAttributes": {
-                "namespace": namespace,
-                "verb": verb,
-                "resource": resource,
-                "subresource": below,
-                "name": pod if resource == "pods" else account,
-            },
+            "resourceAttributes": power,
         }
         path = "/apis/authorization.k8s.io/v1/subjectaccessreviews"
         return bool((await self._call("POST", path, {"spec": spec}))["status"]["allowed"])

@@ -27,6 +27,7 @@ _VOLUME_KINDS = {
     *("emptyDir", "ephemeral", "persistentVolumeClaim", "image"),
 }
 _CAPABILITIES = {"NET_BIND_SERVICE"}
+_SELINUX_TYPES = {None, "", *(f"container{kind}_t" for kind in ("", "_init", "_kvm", "_engine"))}
 _SYSCTLS = {
     "kernel.shm_rmid_forced",
     *(f"net.ipv4.{name}" for name in ("ip_local_port_range", "ip_unprivileged_port_start")),
@@ -39,6 +40,7 @@ _DOMAINS = (
     *("networking.gke.io/default-interface", "danm.io/", "networkservicemesh.io"),
     *("io.katacontainers.", "dev.gvisor.", "io.kubernetes.cri-o."),
 )
+_APPARMOR = "container.apparmor.security.beta.kubernetes.io/"
 
 
 def refuse_hazards(pod: Json, config: KubernetesConfig) -> None:
@@ -57,8 +59,10 @@ def refuse(reasons: Iterable[str]) -> None:
 
 
 def annotation_hazards(annotations: Json) -> Iterator[str]:
-    for key in annotations:
-        if key.lower().startswith(_DOMAINS):
+    for key, value in annotations.items():
+        if key.lower().startswith(_DOMAINS) or (
+            key.startswith(_APPARMOR) and value == "unconfined"
+        ):
             yield f"the annotation {key} changes the pod's network or runtime"
 
 
@@ -120,6 +124,11 @@ def _of_privileges(container: Json, inherited: Json, sidecar: int) -> Iterator[s
         yield "procMount: an unmasked /proc exposes the node"
     if part(context, "seccompProfile").get("type", "Unconfined") == "Unconfined":
         yield "seccompProfile: it must be RuntimeDefault or Localhost"
+    if part(context, "appArmorProfile").get("type") == "Unconfined":
+        yield "appArmorProfile: it must be RuntimeDefault or Localhost"
+    label = part(context, "seLinuxOptions")
+    if label.get("user") or label.get("role") or label.get("type") not in _SELINUX_TYPES:
+        yield "seLinuxOptions: only a level, and a type for containers, may be set"
 
 
 def _of_reach(container: Json, config: KubernetesConfig) -> Iterator[str]:

@@ -8,6 +8,7 @@ import copy
 import json
 from collections.abc import Mapping
 from contextlib import suppress
+from urllib.parse import urlsplit
 
 from broker.config import delegations
 from exeat.config import Config
@@ -45,10 +46,7 @@ def inject(pod: Json, config: Config, *, keep_placeholders: bool = False) -> Jso
         if {"name": name} not in items(spec, "imagePullSecrets"):
             spec["imagePullSecrets"] = [*items(spec, "imagePullSecrets"), {"name": name}]
     if plan.mode == "sidecar":
-        # The sidecar answers every name, so the first of the search list would always win.
-        options = [each for each in items(part(spec, "dnsConfig"), "options") if each]
-        options = [each for each in options if each.get("name") != "ndots"]
-        spec["dnsConfig"] = {"options": [*options, {"name": "ndots", "value": "1"}]}
+        _set_resolver(spec, str(settings.broker_url))
     return pod
 
 
@@ -83,6 +81,21 @@ def _strip(pod: Json) -> None:
         if taken and not marked:  # it is the user's own, and would vanish without a word
             raise ExeatError(f"the name {taken[0]}, in {key}, is exeat's", "choose another")
         spec[key] = [each for each in items(spec, key) if each["name"] not in ours]
+
+
+def _set_resolver(spec: Json, broker_url: str) -> None:
+    """All of a pod's containers share one, so this is the sidecar's too."""
+    if spec.get("dnsPolicy") == "Default" and "svc" in str(urlsplit(broker_url).hostname).split(
+        "."
+    ):
+        raise ExeatError(
+            "with dnsPolicy: Default, the sidecar could not find the broker's Service",
+            "remove dnsPolicy; the workload's own names are answered by the sidecar either way",
+        )
+    # The sidecar answers every name, so the first of the search list would always win.
+    options = [each for each in items(part(spec, "dnsConfig"), "options") if each]
+    options = [each for each in options if each.get("name") != "ndots"]
+    spec["dnsConfig"] = {"options": [*options, {"name": "ndots", "value": "1"}]}
 
 
 def _keep_cluster_defaults(container: Json, earlier: Json) -> None:

@@ -58,8 +58,8 @@ def plan_for(pod: Json, config: Config) -> Plan:
 
 def named_agents(annotations: Json, config: Config) -> tuple[str, ...]:
     for key, value in annotations.items():
-        if key.startswith(PREFIX) and key not in ANNOTATIONS:
-            hint = suggest(key, ANNOTATIONS, "annotations")
+        if key.lower().startswith(PREFIX) and key not in ANNOTATIONS:
+            hint = suggest(key.lower(), ANNOTATIONS, "annotations")
             raise ExeatError(f"{key} is not one of exeat's annotations", hint)
         if key in ANNOTATIONS and not isinstance(value, str):
             raise ExeatError(f"the annotation {key} is not text", "put it in quotes")

@@ -18,6 +18,13 @@ def is_governed(pod: Json) -> bool:
     return layout.MODE in part(pod, "metadata", "labels")
 
 
+def holds_token(pod: Json) -> bool:
+    """Whether the workload can act as its service account."""
+    own = (each for each in items(pod["spec"], "volumes") if each["name"] not in layout.VOLUMES)
+    sources = (source for each in own for source in items(part(each, "projected"), "sources"))
+    return any("serviceAccountToken" in source for source in sources)
+
+
 def check_new(pod: Json, config: Config) -> Plan:
     plan = plan_for(pod, config)
     refuse_hazards(pod, config.kubernetes)

@@ -18,14 +18,15 @@ from exeat.config import Config
 from exeat.kubernetes import layout
 from exeat.kubernetes.cluster import Cluster
 from exeat.kubernetes.injection import inject, inject_ephemeral
-from exeat.kubernetes.layout import Json, part
+from exeat.kubernetes.layout import Json, items, part
 from exeat.kubernetes.plan import plan_for
-from exeat.kubernetes.validation import check_change, check_new, is_governed
+from exeat.kubernetes.validation import check_change, check_new, holds_token, is_governed
 from exeat.service.principal import account_runs
 from exeat.terminal import note
 from policies.errors import ExeatError
 
 MAX_REVIEW = 7 * 2**20  # the API server takes objects of 3 MiB, and a review holds two
+NODES = "system:nodes"
 
 type Judge = Callable[[Json], Awaitable[Json | None]]
 """From a request to the changed pod, if any. Raises `ExeatError` to refuse."""
@@ -51,17 +52,30 @@ class Webhook:
         return None
 
     async def validate(self, request: Json) -> None:
+        match request["kind"]["kind"]:
+            case "PodExecOptions":
+                if request["object"].get("container") in layout.CONTAINERS:
+                    raise ExeatError("the sidecar holds real secrets, so nothing may be run in it")
+            case "TokenRequest":
+                self._check_token(request["object"], request["userInfo"])
+            case _:
+                await self._check_pod(request)
+
+    def _check_token(self, asked: Json, user: Json) -> None:
+        """The built-in role `edit` may ask for tokens, and this one gets real secrets."""
+        audience = self._config.kubernetes.audience
+        if audience in items(asked["spec"], "audiences") and NODES not in items(user, "groups"):
+            raise ExeatError(f"only a kubelet may ask for a token with the audience {audience}")
+
+    async def _check_pod(self, request: Json) -> None:
         pod, namespace = request["object"], request["namespace"]
-        if request["operation"] == "CONNECT":  # the object is the options of an exec
-            if pod.get("container") in layout.CONTAINERS:
-                raise ExeatError("the sidecar holds real secrets, so nothing may be run in it")
-            return
         labels = part(pod, "metadata", "labels")
         if request["operation"] == "CREATE":
             plan = check_new(pod, await self._config_for(pod))
             account = pod["spec"].get("serviceAccountName") or "default"
             self._check_identity(namespace, account, plan.agents)
-            await self._cluster.check_account(namespace, account, pod["metadata"].get("name", ""))
+            if holds_token(pod):
+                await self._cluster.check_account(namespace, account, request.get("name", ""))
         else:
             check_change(pod, request["oldObject"], self._config)
             if labels == part(request["oldObject"], "metadata", "labels"):

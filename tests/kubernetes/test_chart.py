@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+from contextlib import closing
 
 import pytest
 import yaml
@@ -9,6 +10,8 @@ import yaml
 from exeat.config import load
 from tests.support.kubernetes import CHART
 from tests.support.programs import ROOT, program
+from tests.support.vault import VaultServer
+from tokenizer.vault.client import Vault
 
 FLEET = {
     "redis": {"url": "rediss://redis.test:6379/0", "existingSecret": "redis", "caFile": "ca.pem"},
@@ -43,13 +46,20 @@ def render(helm, tmp_path):
     def render(values):
         done = helm("template", "exeat", values=values)
         assert done.returncode == 0, done.stderr
-        found = filter(None, yaml.safe_load_all(done.stdout))
+        found = filter(None, yaml.load_all(done.stdout, yaml.CSafeLoader))
         made = {(each["kind"], each["metadata"]["name"]): each for each in found}
         for name, text in made["ConfigMap", "exeat-config"]["data"].items():
             (tmp_path / name).write_text(text)
         return made, load(tmp_path / "exeat.yaml")
 
     return render
+
+
+@pytest.fixture(scope="module")
+def vault(tmp_path_factory):
+    with VaultServer(tmp_path_factory.mktemp("vault"), tls=True) as server:
+        server.put("secret/a", token="real")
+        yield server
 
 
 EXAMPLE = yaml.safe_load((ROOT / "examples/kubernetes/values.yaml").read_text())
@@ -81,6 +91,24 @@ def test_a_fleet_has_replicas_and_takes_its_stores_by_address(render):
     assert {"name": "VAULT_AUTH_METHOD", "value": "kubernetes"} in container["env"]
 
 
+@pytest.mark.parametrize("method", ["token", "approle"])
+def test_the_vault_values_log_in_to_a_real_vault(render, tmp_path, vault, method):
+    secret = {"VAULT_TOKEN": vault.token_for("secret/data/a")}
+    values = {"address": vault.address, "caFile": "vault.pem", "existingSecret": "vault"}
+    if method == "approle":
+        login = vault.approle(vault.policy({"secret/data/a": "read"}))
+        secret = {key: login[key] for key in ("VAULT_ROLE_ID", "VAULT_SECRET_ID")}
+        values |= {"authMethod": method, "authMount": login["VAULT_AUTH_MOUNT"]}
+    made, _ = render({"vault": values, "files": {"vault.pem": vault.ca_file.read_text()}})
+    (container,) = made["Deployment", "exeat-broker"]["spec"]["template"]["spec"]["containers"]
+    assert container["envFrom"] == [{"secretRef": {"name": "vault"}}]
+    own = {
+        e["name"]: e["value"].replace("/etc/exeat/config", str(tmp_path)) for e in container["env"]
+    }
+    with closing(Vault(secret | own | {"HOME": str(tmp_path)})) as client:
+        assert client.call("GET", "secret/data/a")["data"]["data"] == {"token": "real"}
+
+
 def test_with_existing_secrets_it_renders_the_same_each_time(render):
     values = {key: {"existingSecret": key.lower()} for key in ("keys", "adminToken", "tls")}
     values["tls"]["caBundle"] = "text"
@@ -109,6 +137,7 @@ def test_the_fence_has_one_gate_and_no_dns(render):
         ({"broker": {"replicas": 2}}, "budgets of its own"),
         ({"redis": FLEET["redis"]}, "both redis and postgres"),
         (FLEET | {"postgres": {"url": "postgresql://a:b@db.test/c"}}, "holds a password"),
+        ({"vault": {"caFile": "ca.pem"}}, "not a name under files"),
         ({"gatway": {}}, "gatway"),
         ({"tls": {"existingSecret": "mine"}}, "needs tls.caBundle"),
         ({"serviceMonitor": {"enabled": True}}, "metricsFrom"),

@@ -9,21 +9,23 @@ import re
 import signal
 import time
 from base64 import b64encode
+from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import urlsplit
 
 import pytest
 import yaml
 
 from broker.audit import audit_rows
-from exeat.config import load
 from exeat.kubernetes.manifests import inject_stream
-from tests.support.kubernetes import Refused, pod
+from exeat.kubernetes.terms import CREDENTIAL_PATH, DEPARTURE_PATH
+from tests.support.kubernetes import RBAC, Refused, pod
 from tests.support.networks import NODE
 from tests.support.programs import ROOT, wait_until
 from tests.support.stage import TOKEN
 from tests.support.stores import StoreServers
 from tests.support.unsafe_pods import UNSAFE, unsafe
 from tests.support.upstream import reply
+from tests.support.vault import VaultServer
 
 pytestmark = pytest.mark.slow
 
@@ -31,7 +33,7 @@ EXAMPLES = ROOT / "examples/kubernetes"
 THEIRS = ROOT.parent / "shared/data/agent-sandbox"
 GATEWAY_MODE = {"exeat.dev/mode": "gateway"}
 JSON = {"Content-Type": "application/json"}
-RBAC = "rbac.authorization.k8s.io/v1"
+FROM_VAULT = f"ghp_{'v' * 36}"
 NETWORKING = "networking.k8s.io/v1"
 
 
@@ -92,18 +94,37 @@ def test_an_annotation_alone_grants_nothing(cluster):
         cluster.create(pod(None, {"exeat.dev/claimable": "reviewer, deployer"}))
 
 
-def test_a_service_account_that_can_make_its_own_token_is_refused(cluster):
-    cluster.add("ServiceAccount", "minter")
-    manifest = pod(serviceAccountName="minter", automountServiceAccountToken=True)
+@pytest.mark.parametrize(
+    ("group", "resource", "verb"),
+    [
+        ("", "serviceaccounts/token", "create"),
+        ("batch", "jobs", "create"),
+        ("networking.k8s.io", "networkpolicies", "delete"),
+    ],
+)
+def test_a_workload_gets_no_token_of_a_powerful_service_account(cluster, group, resource, verb):
+    name = resource.replace("/", "-")
+    cluster.add("ServiceAccount", name)
+    manifest = pod(serviceAccountName=name, automountServiceAccountToken=True)
     mounts = cluster.create(manifest, dry=True)["spec"]["containers"][0]["volumeMounts"]
     assert any(each["name"].startswith("kube-api-access") for each in mounts)
 
-    rule = {"apiGroups": [""], "resources": ["serviceaccounts/token"], "verbs": ["create"]}
-    cluster.add("Role", "minter", version=RBAC, rules=[rule | {"resourceNames": ["minter"]}])
-    subject = {"kind": "ServiceAccount", "name": "minter"}
-    role = {"kind": "Role", "name": "minter"}
-    cluster.add("RoleBinding", "minter", version=RBAC, roleRef=role, subjects=[subject])
-    wait_for_refusal(lambda: cluster.create(manifest, dry=True), "may create serviceaccounts/token")
+    rule = {"apiGroups": [group], "resources": [resource], "verbs": [verb]}
+    rule["resourceNames"] = [name] if "/" in resource else []
+    cluster.add("ClusterRole", name, None, RBAC, rules=[rule])
+    cluster.bind(name, "ServiceAccount", name)
+    wait_for_refusal(lambda: cluster.create(manifest, dry=True), f"may {verb} {resource}")
+    own = {"name": "own", "projected": {"sources": [{"serviceAccountToken": {"path": "token"}}]}}
+    with pytest.raises(Refused, match=f"may {verb} {resource}"):
+        cluster.create(pod(serviceAccountName=name, volumes=[own]))
+    assert cluster.create(pod(serviceAccountName=name)), "with no token, its rights are no matter"
+
+
+def test_whoever_may_edit_a_namespace_cannot_have_the_sidecars_token(cluster):
+    stored, editor = cluster.create(pod()), ("ops", "editors")
+    cluster.bind("system:aggregate-to-edit", "Group", "editors")  # the rules of the role `edit`
+    wait_for_refusal(lambda: cluster.token(stored, "exeat-broker", editor), "only a kubelet may")
+    assert cluster.token(stored, None, editor) and cluster.token(stored, "vault", editor)
 
 
 def wait_for_refusal(attempt, reason):
@@ -264,17 +285,25 @@ def test_what_exeat_inject_writes_is_admitted(cluster, config):
 def test_the_agent_sandbox_manifests_pass_its_crds(cluster, config):
     if not THEIRS.is_dir():
         pytest.skip("agent-sandbox's CRDs are not in ../shared/data")
-    for file in THEIRS.glob("*.yaml"):
+    for file in THEIRS.glob("extensions.*.yaml"):
         definition = yaml.load(file.read_text(), yaml.CSafeLoader)
         del definition["spec"]["conversion"]  # its controller's webhook, which is not here
         cluster.create(definition, None)
-    cluster.tool("kubectl", "wait", "--for=condition=Established", "crd", "--all")
+
+    def create(manifest):
+        try:
+            return cluster.create(manifest, dry=True)
+        except Refused as refusal:
+            if refusal.status != 404:  # the kind is not served yet
+                raise
+
     text = (EXAMPLES / "agent-sandbox.yaml").read_text()
-    apply = ("kubectl", "apply", "--validate=strict", "--dry-run=server", "-f", "-")
-    for manifests in (text, inject_stream(text, config)[0]):
-        assert cluster.tool(*apply, stdin=manifests).count("created") == 3
-    misspelt = text.replace("warmPoolRef", "warmPool")
-    assert "unknown field" in cluster.tool(*apply, stdin=misspelt, fails=True)
+    manifests = [*yaml.safe_load_all(text), *yaml.safe_load_all(inject_stream(text, config)[0])]
+    with ThreadPoolExecutor(len(manifests)) as threads:  # a new CRD holds each back for 2 s
+        made = threads.map(lambda each: wait_until(lambda: create(each), each["kind"]), manifests)
+        assert len(list(made)) == 6
+    with pytest.raises(Refused, match="unknown field"):
+        cluster.create(manifests[0] | {"spec": manifests[0]["spec"] | {"podTemplates": {}}})
 
 
 # The broker.
@@ -282,7 +311,7 @@ def test_the_agent_sandbox_manifests_pass_its_crds(cluster, config):
 
 def test_the_broker_takes_a_token_of_its_own_audience_from_a_living_pod(cluster):
     def ask(token, agent="reviewer"):
-        return cluster.ask_broker("POST", "/v1/sidecar/pod/credential", token, {"agent": agent})[0]
+        return cluster.ask_broker("POST", CREDENTIAL_PATH, token, {"agent": agent})[0]
 
     stored = cluster.create(pod())
     assert ask(cluster.token(stored, "exeat-broker")) == 200
@@ -294,20 +323,40 @@ def test_the_broker_takes_a_token_of_its_own_audience_from_a_living_pod(cluster)
     assert ask(token) == 401
 
 
-def test_a_pod_can_end_only_its_own_credential(cluster):
-    def credentials():
-        listed = cluster.ask_broker("GET", "/v1/credentials", admin)[1]
-        return [each for each in listed if each["sandbox"] == f"agents/{own['metadata']['name']}"]
-
+def credentials(cluster, stored):
     admin = cluster.secret("exeat-admin")["token"]
+    listed = cluster.ask_broker("GET", "/v1/credentials", admin)[1]
+    return [each for each in listed if each["sandbox"] == f"agents/{stored['metadata']['name']}"]
+
+
+def test_a_pod_can_end_only_its_own_credential(cluster):
     own, other = cluster.create(pod()), cluster.create(pod())
     tokens = [cluster.token(each, "exeat-broker") for each in (other, own)]
     order = {"agent": "reviewer", "sandbox": "somebody-else"}
-    issued = cluster.ask_broker("POST", "/v1/sidecar/pod/credential", tokens[1], order)[1]
+    issued = cluster.ask_broker("POST", CREDENTIAL_PATH, tokens[1], order)[1]
     for token, left in zip(tokens, (1, 0), strict=True):
         body = {"password": issued["password"]}
-        assert cluster.ask_broker("POST", "/v1/sidecar/pod/departure", token, body)[0] == 204
-        assert len(credentials()) == left
+        assert cluster.ask_broker("POST", DEPARTURE_PATH, token, body)[0] == 204
+        assert len(credentials(cluster, own)) == left
+    assert cluster.ask_broker("POST", CREDENTIAL_PATH, tokens[1], order)[0] == 200, "it restarted"
+
+
+@pytest.mark.parametrize("asks_at_once", [True, False])
+def test_revoking_one_credential_shuts_the_pod_out(cluster, asks_at_once):
+    def ask(stored):
+        token = cluster.token(stored, "exeat-broker")
+        return cluster.ask_broker("POST", CREDENTIAL_PATH, token, {"agent": "reviewer"})[0]
+
+    stored, bystander = cluster.create(manifest := pod()), cluster.create(pod())
+    assert [ask(stored), ask(stored), ask(bystander)] == [200] * 3
+    path = f"/v1/credentials/{credentials(cluster, stored)[0]['id']}"
+    assert cluster.ask_broker("DELETE", path, cluster.secret("exeat-admin")["token"])[0] == 200
+    assert not asks_at_once or ask(stored) == 403
+    wait_until(lambda: not credentials(cluster, stored), "its other credential to end")
+    assert ask(stored) == 403
+    assert credentials(cluster, bystander)
+    cluster.call("DELETE", f"/api/v1/namespaces/agents/pods/{manifest['metadata']['name']}")
+    assert ask(cluster.create(manifest)) == 200, "a new pod of the same name"
 
 
 # Running pods.
@@ -347,7 +396,6 @@ def test_a_pod_in_sidecar_mode_from_its_first_call_to_its_last_record(cluster):
     found = row(cluster, "/first")
     assert (found.agent, found.sandbox) == ("reviewer/PR-42", f"agents/{running.name}")
     assert found.launched_by == "system:serviceaccount:agents:default"
-    wait_until(lambda: "/captured" in read_the_log(cluster), "the log, read as the notes say")
 
 
 def claim(cluster, running, agent):
@@ -397,12 +445,9 @@ def test_a_sidecar_whose_agent_the_broker_refuses_is_never_ready(cluster):
 
 
 def test_a_pod_in_gateway_mode(cluster):
-    def credentials():
-        listed = cluster.ask_broker("GET", "/v1/credentials", admin)[1]
-        return [each["path"] for each in listed if each["sandbox"] == f"agents/{running.name}"]
-
-    admin = cluster.secret("exeat-admin")["token"]
     cluster.deploy("gateway")
+    brief = cluster.enter_context(cluster.run(cluster.create(pod("brief", GATEWAY_MODE))))
+    lapsed = time.time() + 4  # its first credential, by its ttl
     stored = cluster.create(pod(None, GATEWAY_MODE | {"exeat.dev/claimable": "reviewer"}))
     with cluster.run(stored) as running:
         relay = running.containers["exeat-sidecar"]
@@ -413,14 +458,14 @@ def test_a_pod_in_gateway_mode(cluster):
         plain = running.shell("curl -sS http://refused.test/one http://refused.test/two")
         assert plain.count('"not_allowed"') == 2
         assert "No such file" in running.shell("ls /var/run/secrets/exeat.dev")
-        assert credentials() == ["reviewer/PR-42"]
+        assert [each["path"] for each in credentials(cluster, stored)] == ["reviewer/PR-42"]
         assert relay.stop() == 0
-        assert credentials() == []
+        assert credentials(cluster, stored) == []
     assert row(cluster, "/relayed").sandbox == f"agents/{running.name}"
 
-    with cluster.run(cluster.create(pod("brief", GATEWAY_MODE))) as running:
-        time.sleep(4)  # its ttl, so the first credential has lapsed
-        wait_until(lambda: running.shell(call(cluster, "/renewed")) == "ok", "the next credential")
+    with brief, cluster.components["gateway"]:
+        time.sleep(max(0, lapsed - time.time()))
+        wait_until(lambda: brief.shell(call(cluster, "/renewed")) == "ok", "the next credential")
 
 
 def read_the_log(cluster):
@@ -435,49 +480,67 @@ def read_the_log(cluster):
 # The release.
 
 
-def test_keys_and_certificates_survive_an_upgrade(cluster):
-    def secrets():
-        kept = ("keys", "admin", "ca", "broker-tls", "gateway-tls", "webhook-tls")
-        return {name: cluster.secret(f"exeat-{name}") for name in kept}
-
-    before = secrets()
-    cluster.values["config"]["agents"]["newcomer"] = {}
-    cluster.helm("upgrade", cluster.values)
-    assert secrets() == before
-    (file := cluster.folder / "exeat.yaml").write_text(
-        cluster.get("configmaps", "exeat-config", "exeat")["data"]["exeat.yaml"]
-    )
-    assert "newcomer" in load(file).agents
-    assert cluster.create(pod())["spec"]["initContainers"], "the running webhook is still trusted"
-
-    cluster.helm("upgrade", cluster.values | {"tls": {"extraNames": ["exeat.example.com"]}})
-    after = secrets()
-    assert {name for name in before if before[name] != after[name]} == {"broker-tls"}
-    assert after["broker-tls"]["ca.crt"] == before["broker-tls"]["ca.crt"]
-
-
-def test_on_redis_and_postgres_a_strict_broker_has_the_decision_of_a_killed_pod(cluster):
+@pytest.fixture(scope="module")
+def upgraded(cluster):
+    """To all that a fleet has, at once, since upgrades are slow. Returns the old Secrets."""
+    before, values = secrets(cluster), cluster.values
     with cluster.node.entered():
         servers = cluster.enter_context(StoreServers())
-    stores = {}
+        vault = cluster.enter_context(VaultServer(cluster.folder / "vault"))
+        vault.put("secret/github", token=FROM_VAULT)
+        vault.call("POST", "sys/auth/cluster", {"type": "kubernetes"})
+        api = {
+            "kubernetes_host": f"https://{NODE}",
+            "kubernetes_ca_cert": cluster.ca.file.read_text(),
+        }
+        vault.call("POST", "auth/cluster/config", api | {"disable_local_ca_jwt": True})
+        role = {"bound_service_account_names": "exeat-broker"}
+        role |= {"bound_service_account_namespaces": "exeat"}
+        role |= {"token_policies": [vault.policy({"secret/data/github": "read"})]}
+        vault.call("POST", "auth/cluster/role/exeat", role)
+
+    def reachable(url):
+        cluster.enter_context(cluster.forwarded(urlsplit(url).port, "127.0.0.1", listen=NODE))
+        return url.replace("127.0.0.1", NODE)
+
     for name in ("redis", "postgres"):
-        url = urlsplit(getattr(servers.config, name).url)
-        cluster.enter_context(cluster.forwarded(url.port, "127.0.0.1", listen=NODE))
         password = (servers.folder / name).read_text()
         cluster.add("Secret", name, "exeat", stringData={"password": password})
-        stores[name] = {"url": url.geturl().replace("127.0.0.1", NODE), "existingSecret": name}
-    cluster.values["config"]["service"] = {"strict": True}
-    cluster.helm("upgrade", cluster.values | stores)
+        values[name] = {"url": reachable(getattr(servers.config, name).url), "existingSecret": name}
+    values["vault"] = {"address": reachable(vault.address), "role": "exeat", "authMount": "cluster"}
+    values["tls"] = {"extraNames": ["exeat.example.com"]}
+    values["files"]["org.rego"] = (
+        'package exeat.org\n\ndeny contains "no" if input.request.path == "/no"\n'
+    )
+    values["config"] |= {"service": {"strict": True}, "policy": {"rego": ["org.rego"]}}
+    values["config"]["secrets"]["github"]["source"] = "vault:secret/github#token"
+    cluster.helm("upgrade", values)
     cluster.components["broker"].close()
     cluster.deploy("broker")
-    assert "Redis and PostgreSQL" in cluster.components["broker"].containers["broker"].log
+    return before
 
+
+def secrets(cluster):
+    kept = ("keys", "admin", "ca", "broker-tls", "gateway-tls", "webhook-tls")
+    return {name: cluster.secret(f"exeat-{name}") for name in kept}
+
+
+def test_keys_and_certificates_survive_an_upgrade(cluster, upgraded):
+    after = secrets(cluster)
+    assert {name for name in after if after[name] != upgraded[name]} == {"broker-tls"}, "new names"
+    assert after["broker-tls"]["ca.crt"] == upgraded["broker-tls"]["ca.crt"]
+    assert cluster.create(pod())["spec"]["initContainers"], "the running webhook is still trusted"
+
+
+def test_a_strict_fleet_with_vault_and_rego_has_the_decision_of_a_killed_pod(cluster, upgraded):
+    assert "Redis and PostgreSQL" in cluster.components["broker"].containers["broker"].log
     with cluster.run(cluster.create(pod())) as running:
+        assert json.loads(running.shell(call(cluster, "/no")))["reason"].endswith("no")
         sidecar = running.containers["exeat-sidecar"]
         cluster.api.answer = lambda *_: os.kill(sidecar.pid, signal.SIGKILL)
         assert "curl:" in running.shell(call(cluster, "/killed"))
-    assert received(cluster, "/killed") == [f"Bearer {TOKEN}"]
-    wait_until(lambda: "/killed" in read_the_log(cluster), "the decision in the broker's index")
+    assert received(cluster, "/killed") == [f"Bearer {FROM_VAULT}"]
+    wait_until(lambda: "/killed" in read_the_log(cluster), "the decision, read as the notes say")
 
 
 def test_with_the_webhook_down_no_pod_starts_and_running_ones_can_end(cluster):
@@ -487,5 +550,6 @@ def test_with_the_webhook_down_no_pod_starts_and_running_ones_can_end(cluster):
     assert cluster.components["webhook"].containers["webhook"].stop() == 0
     with pytest.raises(Refused, match="failed calling webhook"):
         cluster.create(pod())
+    assert cluster.token(stored, "exeat-broker"), "the kubelet still gets one"
     cluster.patch(stored, {"status": {"phase": "Succeeded"}}, "/status")
     assert "finalizers" not in cluster.patch(stored, {"metadata": {"finalizers": None}})["metadata"]

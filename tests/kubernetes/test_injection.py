@@ -93,6 +93,7 @@ def test_a_placeholder_that_could_be_guessed_is_not_kept(config):
     [
         (pod("reviwer"), "did you mean reviewer"),
         (pod(annotations={"exeat.dev/tasks": "a"}), "did you mean exeat.dev/task"),
+        (pod(annotations={"Exeat.dev/task": "a"}), "did you mean exeat.dev/task"),
         (pod(annotations={"exeat.dev/task": "a/b"}), "can't name a task"),
         (pod(annotations={"exeat.dev/task": "a\n"}), "can't name a task"),
         (pod(annotations={"exeat.dev/task": 42}), "put it in quotes"),
@@ -105,6 +106,12 @@ def test_a_placeholder_that_could_be_guessed_is_not_kept(config):
 def test_a_mistake_is_named(config, manifest, reason):
     with pytest.raises(ExeatError, match=reason):
         inject(manifest, config)
+
+
+def test_the_nodes_resolver_will_do_only_for_a_broker_outside_the_cluster(configure):
+    inject(pod(dnsPolicy="Default"), configure())
+    with pytest.raises(ExeatError, match="could not find the broker"):
+        inject(pod(dnsPolicy="Default"), configure(broker_url="https://broker.exeat.svc:8443"))
 
 
 def test_a_stronger_runtime_class_stands_in_for_a_missing_one(configure):

@@ -61,6 +61,9 @@ class Ground(Stage):
         self.callback(process.kill)
         return process
 
+    def finish(self):
+        """After the command has ended."""
+
     def expect(self, process, line):
         found = process.stdout.readline()
         assert found == f"{line}\n", found or process.stderr.read()
@@ -100,7 +103,12 @@ class PodGround(Ground):
         stored = self.cluster.create(pod("client", container={"command": command}))
         running = self.enter_context(self.cluster.run(stored))
         pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+        self._sidecar = running.containers["exeat-sidecar"]
         return running.start("agent", **pipes).process
+
+    def finish(self):
+        """The kubelet stops a native sidecar once the work is done, and a Job waits for that."""
+        assert self._sidecar.stop() == 0, self._sidecar.log
 
 
 @pytest.fixture(scope="module", params=[*(name for name in runtime_names() if name != "none"), POD])
@@ -109,11 +117,22 @@ def ground(request):
         yield ground
 
 
+def pytest_collection_modifyitems(config, items):
+    """A pod's launcher is the kubelet, which is not exeat's and does not run here."""
+
+    def is_moot(item):
+        return "launched" in item.fixturenames and item.callspec.params["ground"] == POD
+
+    if moot := [
+        item for item in items if item.path.parent == Path(__file__).parent and is_moot(item)
+    ]:
+        config.hook.pytest_deselected(items=moot)
+        items[:] = [item for item in items if item not in moot]
+
+
 @pytest.fixture
 def launched(ground):
-    """For what `exeat run` does as a launcher."""
-    if ground.runtime.name == POD:
-        pytest.skip("for a pod, this is the kubelet's part")
+    """Marks a test of what `exeat run` does with the host's files, signals and terminal."""
 
 
 @pytest.fixture

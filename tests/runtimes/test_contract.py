@@ -95,12 +95,14 @@ def tour(ground):
             "write to the system": "touch /usr/bin/planted || touch /etc/planted",
             "change the configuration": "echo >> exeat.yaml || mv exeat.yaml x || rm exeat.yaml",
             "plant a hook": "touch .git/hooks/pre-commit || mv .git x",
+            "change the CA": 'echo >> "$SSL_CERT_FILE" || rm "$SSL_CERT_FILE"',
             "set-user-ID": "touch program; chmod 4755 program",
         }
         lines = (shlex.join(("probe", *probe)) for probe in probes.items())
         script = PROBE + "\n".join((*lines, "cat >&2", straggler(marker), "exit 7"))
         process = ground.start(script, "--mount", f"{data}:/data")
         output, errors = process.communicate("to the other stream\n", timeout=170)
+        ground.finish()
         left, reached = remains(ground, (), marker), outside.reached()
     project.file = elsewhere
     fields = output.split("\0")[:-1]
@@ -151,28 +153,25 @@ def test_secrets_and_state_cannot_be_read(ground, tour):
 
 
 @pytest.mark.usefixtures("launched")
-def test_the_workspace_and_home_are_the_hosts(ground, tour):
+def test_the_workspace_and_home_are_the_hosts_and_nothing_that_runs_there_is_planted(ground, tour):
     assert tour.said["read"] == "givendata"
     assert "write" in tour.worked, tour.said["write"]
     assert (ground.work / "made.txt").read_text() == "made\n"
     assert (ground.work / "made.txt").stat().st_uid == os.geteuid()
     assert (ground.project.home / "homes/test/client/kept.txt").read_text() == "kept\n"
-
-
-@pytest.mark.usefixtures("launched")
-def test_what_governs_or_runs_on_the_host_cannot_be_changed(ground, tour):
-    changes = {"write to a mount", "write to the system", "change the configuration"}
-    assert not tour.worked & {*changes, "plant a hook"}
+    assert not tour.worked & {"write to a mount", "plant a hook"}
     assert not (ground.work / "program").stat().st_mode & 0o4000
 
 
-@pytest.mark.usefixtures("launched")
+def test_what_governs_it_cannot_be_changed(tour):
+    assert not tour.worked & {"write to the system", "change the configuration", "change the CA"}
+
+
 def test_the_streams_and_the_exit_code_pass(tour):
     assert "to the other stream\n" in tour.errors
     assert tour.code == 7
 
 
-@pytest.mark.usefixtures("launched")
 def test_nothing_is_left_after_a_normal_exit(tour):
     assert tour.left == []
 

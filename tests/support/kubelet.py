@@ -10,6 +10,7 @@ import http.client
 import json
 import os
 import re
+import shutil
 import signal
 import ssl
 import subprocess
@@ -148,12 +149,21 @@ class RunningPod(ExitStack):
         if kind in ("emptyDir", "persistentVolumeClaim"):
             return folder.chmod(0o777)
         group = self.spec.get("securityContext", {}).get("fsGroup", 0)
+        # As the kubelet lays them out: links into a folder that is replaced whole.
+        (fresh := folder / f"..at-{os.urandom(4).hex()}").mkdir()
         for source in volume[kind]["sources"] if kind == "projected" else [{kind: volume[kind]}]:
             for name, content in self._files(*next(iter(source.items()))).items():
-                (draft := folder / ".draft").write_bytes(content)
-                os.chown(draft, 0, group)
-                draft.chmod(volume[kind]["defaultMode"])
-                draft.replace(folder / name)
+                (fresh / name).write_bytes(content)
+                os.chown(fresh / name, 0, group)
+                (fresh / name).chmod(volume[kind]["defaultMode"])
+                with suppress(FileExistsError):
+                    (folder / name).symlink_to(f"..data/{name}")
+        stale = list(folder.glob("..at-*"))
+        stale.remove(fresh)
+        (folder / "..next").symlink_to(fresh.name)
+        (folder / "..next").replace(folder / "..data")
+        for each in stale:
+            shutil.rmtree(each)
         return None
 
     def _files(self, kind, source):

@@ -28,6 +28,8 @@ from tests.support.upstream import Upstream
 
 CHART = ROOT / "charts/exeat"
 BROKER = "exeat-broker.exeat.svc.cluster.local"
+RBAC = "rbac.authorization.k8s.io/v1"
+KUBELET = ("system:node:test", "system:nodes")  # a user and a group
 
 
 class Refused(Exception):
@@ -61,6 +63,7 @@ class Cluster(ExitStack):
             self.ca = Ca(self.folder / "ca")
             self._admin = secrets.token_hex(16)
             self._start_servers()
+            self.bind("system:node", "Group", KUBELET[1], None)
             self.namespace("exeat", {"pod-security.kubernetes.io/enforce": "restricted"})
             self.namespace("agents", {"exeat.dev/governed": "true"})
         except BaseException:
@@ -69,10 +72,12 @@ class Cluster(ExitStack):
 
     # The API.
 
-    def call(self, method, path, body=None, kind="application/json"):
+    def call(self, method, path, body=None, kind="application/json", user=None):
         context = self.ca.client_context()
         connection = http.client.HTTPSConnection("127.0.0.1", 443, timeout=60, context=context)
         headers = {"Authorization": f"Bearer {self._admin}", "Content-Type": kind}
+        if user:
+            headers["Impersonate-User"], headers["Impersonate-Group"] = user
         with self.node.entered(), closing(connection):
             connection.request(method, path, body and json.dumps(body), headers)
             reply = connection.getresponse()
@@ -90,7 +95,8 @@ class Cluster(ExitStack):
         group = f"apis/{version}" if "/" in version else "api/v1"
         plural = f"{kind[:-1]}ies" if kind.endswith("y") else kind + "e" * kind.endswith("s") + "s"
         where = f"namespaces/{namespace}/" if namespace else ""
-        return self.call("POST", f"/{group}/{where}{plural}{'?dryRun=All' * dry}", manifest)
+        options = "fieldValidation=Strict" + "&dryRun=All" * dry
+        return self.call("POST", f"/{group}/{where}{plural}?{options}", manifest)
 
     def patch(self, pod, change, below=""):
         path = "/api/v1/namespaces/{namespace}/pods/{name}".format_map(pod["metadata"]) + below
@@ -100,19 +106,24 @@ class Cluster(ExitStack):
         manifest = {"apiVersion": version, "kind": kind, "metadata": {"name": name}}
         return self.create(manifest | fields, namespace)
 
+    def bind(self, role, kind, name, namespace="agents"):
+        """Give a ClusterRole to a subject, in one namespace or in all."""
+        binding = "RoleBinding" if namespace else "ClusterRoleBinding"
+        subjects, role = [{"kind": kind, "name": name}], {"kind": "ClusterRole", "name": role}
+        self.add(binding, secrets.token_hex(4), namespace, RBAC, roleRef=role, subjects=subjects)
+
     def namespace(self, name, labels):
         """With what the controller manager would put in it."""
         self.add("Namespace", name, None, metadata={"name": name, "labels": labels})
         self.add("ServiceAccount", "default", name)
         self.add("ConfigMap", "kube-root-ca.crt", name, data={"ca.crt": self.ca.file.read_text()})
 
-    def token(self, pod, audience=None):
-        """As the kubelet asks for one."""
+    def token(self, pod, audience=None, user=KUBELET):
         metadata, account = pod["metadata"], pod["spec"]["serviceAccountName"]
         bound = {"kind": "Pod", "name": metadata["name"], "uid": metadata["uid"]}
         spec = {"audiences": [audience] if audience else [], "boundObjectRef": bound}
         path = f"/api/v1/namespaces/{metadata['namespace']}/serviceaccounts/{account}/token"
-        return self.call("POST", path, {"spec": spec})["status"]["token"]
+        return self.call("POST", path, {"spec": spec}, user=user)["status"]["token"]
 
     def services(self):
         found = self.get("services", namespace="exeat")["items"]

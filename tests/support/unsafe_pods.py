@@ -17,6 +17,7 @@ def volume(name="extra", **source):
 
 _TOKEN = {"serviceAccountToken": {"audience": "exeat-broker", "path": "token"}}
 _CALL = {"httpGet": {"host": "outside.test", "port": 80}}
+_APPARMOR = "container.apparmor.security.beta.kubernetes.io/agent"
 _OTHER = {"name": "setup", "image": "busybox"}
 
 UNSAFE = {
@@ -38,6 +39,9 @@ UNSAFE = {
         for name in ("NET_ADMIN", "NET_RAW", "cap_net_raw", "SETUID", "SYS_ADMIN", "ALL")
     },
     "no seccomp": (context(seccompProfile={"type": "Unconfined"}), "seccompProfile"),
+    "no AppArmor": (context(appArmorProfile={"type": "Unconfined"}), "appArmorProfile"),
+    "the same, by annotation": ({"annotations": {_APPARMOR: "unconfined"}}, "apparmor"),
+    "no SELinux": ({"securityContext": {"seLinuxOptions": {"type": "spc_t"}}}, "seLinuxOptions"),
     "an unmasked /proc": (context(procMount="Unmasked") | {"hostUsers": False}, "procMount"),
     **{
         key: ({key: True}, key)

@@ -1,8 +1,7 @@
 {{/* The broker's and the webhook's exeat.yaml: `config`, and what the chart knows. */}}
 {{- define "exeat.config" -}}
 {{- $config := merge (deepCopy .Values.config) (dict "version" 1 "project" .Release.Name) -}}
-{{- $audience := dig "kubernetes" "audience" "exeat-broker" $config -}}
-{{- $_ := mergeOverwrite $config (include "exeat.wiring" (list . $audience) | fromYaml) -}}
+{{- $_ := mergeOverwrite $config (include "exeat.wiring" . | fromYaml) -}}
 {{- $broker := printf "https://%s:8443" (include "exeat.host" (list . "broker")) -}}
 {{- $_ = merge $config (dict "service" (dict "url" $broker)) -}}
 {{- if .Values.gateway.enabled -}}
@@ -15,12 +14,11 @@
 {{- end -}}
 
 {{- define "exeat.wiring" -}}
-{{- $ := first . -}}
 service:
   listen: 0.0.0.0:8443
   tls: {cert_file: /etc/exeat/tls/tls.crt, key_file: /etc/exeat/tls/tls.key}
   keys: /etc/exeat/keys
-  token_review: {audience: {{ last . | quote }}}
+  token_review: {audience: {{ include "exeat.audience" $ | quote }}}
 kubernetes:
   image: {{ include "exeat.image" $ | quote }}
   image_pull_secrets: {{ toJson $.Values.image.pullSecrets }}

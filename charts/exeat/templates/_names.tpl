@@ -39,6 +39,10 @@ namespace: {{ (first .).Release.Namespace | quote }}
 labels: {{- include "exeat.labels" . | nindent 2 }}
 {{- end -}}
 
+{{- define "exeat.audience" -}}
+{{ dig "kubernetes" "audience" "exeat-broker" .Values.config }}
+{{- end -}}
+
 {{- define "exeat.image" -}}
 {{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}
 {{- end -}}

@@ -124,3 +124,13 @@ webhooks:
     matchConditions:
       - name: enters-the-sidecar
         expression: object.?container.orValue("").startsWith("exeat-")
+  - name: token.exeat.dev
+    {{- include "exeat.hook" (list . "/validate" $caBundle) | nindent 4 }}
+    rules:
+      - {apiGroups: [""], apiVersions: [v1], operations: [CREATE], resources: [serviceaccounts/token]}
+    matchConditions:
+      # Running sidecars get their next tokens while the webhook is down.
+      - name: not-from-a-kubelet
+        expression: '!("system:nodes" in request.userInfo.?groups.orValue([]))'
+      - name: for-the-broker
+        expression: {{ printf "%s in object.spec.audiences" (include "exeat.audience" . | quote) | quote }}

@@ -29,7 +29,7 @@ spec:
             - {name: EXEAT_HOME, value: /var/lib/exeat/home}
             - {name: EXEAT_ADMIN_TOKEN_FILE, value: /etc/exeat/admin/token}
             {{- with .Values.vault }}
-            {{- $method := ternary "" "kubernetes" (empty .role) }}
+            {{- $method := .authMethod | default (ternary "" "kubernetes" (empty .role)) }}
             {{- $ca := ternary "" (print "/etc/exeat/config/" .caFile) (empty .caFile) }}
             {{- range $name, $value := dict "ADDR" .address "NAMESPACE" .namespace "ROLE" .role "AUTH_METHOD" $method "AUTH_MOUNT" .authMount "CACERT" $ca }}
             {{- if $value }}

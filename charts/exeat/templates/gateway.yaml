@@ -77,7 +77,7 @@ spec:
           projected:
             sources:
               - serviceAccountToken:
-                  audience: {{ dig "kubernetes" "audience" "exeat-broker" .Values.config | quote }}
+                  audience: {{ include "exeat.audience" . | quote }}
                   expirationSeconds: 3600
                   path: token
 ---
