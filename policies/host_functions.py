@@ -17,6 +17,7 @@ from zoneinfo import ZoneInfo
 
 from policies.go_time import SECOND, WEEKDAYS, format_time, parse_duration, parse_time
 
+MAX_VALUES = 1000
 READS_THE_CLOCK = "time.now_ns"
 NOW: ContextVar[int] = ContextVar("now")
 """In nanoseconds. As in OPA, the clock stands still for the length of a decision."""
@@ -33,6 +34,8 @@ class Undefined(Exception):
 
 
 def _sprintf(template: str, values: list[Any]) -> str:
+    if len(values) > MAX_VALUES:  # each may be padded to 999 characters
+        raise ValueError(f"it takes {MAX_VALUES:,} values at most")
     remaining = iter(values)
 
     def fill(match: re.Match[str]) -> str:
