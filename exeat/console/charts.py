@@ -22,6 +22,7 @@ _STEPS = (
     *(n * _HOUR for n in (1, 3, 6, 12)),
     *(n * _DAY for n in (1, 2, 5, 10, 30, 90, 360, 36_000)),
 )
+_TOPS = (2, 4, 6, 10, 12, 16, 20, 30, 40, 50, 60, 80, 100)
 _MEASURES = ("allowed", "denied", "bytes_sent", "bytes_received")
 
 
@@ -45,7 +46,7 @@ class Series:
         """The axis's end: a round number with a whole half, above the tallest stack."""
         tallest = max(sum(bucket.totals[name] for name in measures) for bucket in self.buckets)
         power: int = 10 ** max(0, len(str(tallest)) - 2)
-        return next(n * power for n in (2, 4, 10, 20, 30, 40, 60, 80, 100) if n * power >= tallest)
+        return next(n * power for n in _TOPS if n * power >= tallest)
 
 
 def series(log: Log, scope: Scope, where: Filter) -> Series | None:

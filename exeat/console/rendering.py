@@ -52,6 +52,7 @@ PLACES = (
     Place("Watch", "Secrets", "/secrets", _AUDITS, True),
     Place("Control", "Agents", "/agents", ANY_ROLE),
     Place("Control", "Approvals", "/approvals", may.LISTS_CASES),
+    Place("Control", "Sandboxes", "/sandboxes", ANY_ROLE),
     Place("Control", "Check", "/check", ANY_ROLE),
     Place("Prove", "Acts", "/acts", _AUDITS, True),
     Place("Prove", "Integrity", "/integrity", _AUDITS),

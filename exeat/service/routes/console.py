@@ -14,6 +14,7 @@ from broker.search.terms import Filter, Finding
 from exeat.config.access import Role
 from exeat.console.asking import Requests, Window
 from exeat.console.charts import series
+from exeat.console.ranks import Ranks
 from exeat.console.rendering import Values, Visit, assets, error_page, see
 from exeat.service.errors import NotFound
 from exeat.service.principal import Principal
@@ -66,21 +67,14 @@ def overview(
         log, scope, where = log_of(service), query.scope(who), query.filter
         if not (chart := series(log, scope, where)):
             return {"chart": None}
-        refused = replace(where, decision=("deny",))
-        refusals = log.totals(scope, refused, ["code", "host"], sort="denied", limit=TOP)
-        senders = [
-            row for row in log.totals(scope, where, ["agent"], limit=TOP) if row["bytes_sent"]
-        ]
-        theirs = replace(
-            where, agent=tuple(f"/{row['agent']}" for row in senders), descendants=False
-        )
-        ways = log.totals(scope, theirs, ["agent", "host"], limit=MAX_ROWS) if senders else []
+        ranks = Ranks(log, scope, where)
+        ways = ranks.top(["agent", "host"], "bytes_sent", MAX_ROWS)
         return {
             "chart": chart,
-            "senders": senders,
+            "senders": ranks.top(["agent"], "bytes_sent", TOP),
             "mostly": {row["agent"]: row["host"] for row in reversed(ways)},
-            "hosts": log.totals(scope, where, ["host"], sort="requests", limit=TOP),
-            "refusals": refusals if chart.total("denied") else [],
+            "hosts": ranks.top(["host"], "requests", TOP),
+            "refusals": ranks.top(["code", "host"], "denied", TOP),
         }
 
     return Visit(service, who, request).page("overview", work, query=query)

@@ -10,7 +10,7 @@ from pydantic import Field
 
 from broker.audit import AUDIT_FIELDS
 from broker.search.terms import MAX_PAGE
-from exeat.cli.listing import _spreadsheet_cell
+from exeat.cli.listing import spreadsheet_cell
 from exeat.config.access import EVERY, Role
 from exeat.console.asking import Requests, Texts, Window
 from exeat.console.rendering import Values, Visit, see
@@ -117,5 +117,5 @@ async def finish_verifying(service: Service) -> AsyncIterator[None]:
 
 def _sheet(rows: Iterable[Iterable[object]]) -> bytes:
     text = io.StringIO()
-    csv.writer(text, lineterminator="\n").writerows(map(_spreadsheet_cell, row) for row in rows)
+    csv.writer(text, lineterminator="\n").writerows(map(spreadsheet_cell, row) for row in rows)
     return text.getvalue().encode()
