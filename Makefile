@@ -3,10 +3,17 @@ PYTHON ?= python3
 BIN := .tools/venv/bin
 export PATH := $(CURDIR)/$(BIN):$(CURDIR)/.tools/programs/bin:$(PATH):/usr/sbin
 
-.PHONY: demo test quick lint bench wasm
+.PHONY: demo fleet test quick lint bench wasm
 
 demo: .tools/installed
 	$(BIN)/exeat demo
+
+fleet: .tools/fleet-installed
+	@exec $(BIN)/python scripts/fleet.py
+
+.tools/fleet-installed: pyproject.toml
+	$(PYTHON) scripts/setup.py venv fleet
+	touch $@ .tools/installed
 
 test: lint .tools/system-installed
 	$(BIN)/pytest -n 2 --dist loadfile
