@@ -1,7 +1,6 @@
 """A warm claim against a cold start, and an idle sandbox's memory: python -m bench.lasting"""
 
 import argparse
-import asyncio
 import json
 import os
 import subprocess
@@ -14,12 +13,11 @@ from statistics import median
 
 from bench.errors import BenchError
 from bench.processes import program
-from exeat.config import load
+from exeat import Sandbox
 from exeat.cost.processes import ProcessTable
-from exeat.sandboxes.manager import Manager
-from exeat.sandboxes.terms import Order
-from exeat.session import run_loop
-from exeat.station import Station
+from exeat.sandboxes.client.line import Line
+from exeat.sandboxes.client.local import Local, manager_pid
+from exeat.sandboxes.client.pace import Blocking, at_once
 
 SPEED_UP, AGAINST_BWRAP, IDLE_MB = 15, 2, 5  # the targets
 QUIET = 0.3  # seconds before each round, in which the one before it is cleared away
@@ -38,7 +36,10 @@ def main() -> None:
     with tempfile.TemporaryDirectory(prefix="exeat-bench-") as folder:
         os.environ |= {"EXEAT_HOME": f"{folder}/state", "BENCH_TOKEN": "not-a-real-token"}
         file = configure(Path(folder), args.runtime, args.idle)
-        print("\n".join(run_loop(measure(file, args.rounds, args.cold, args.idle))))
+        try:
+            print("\n".join(measure(file, args.rounds, args.cold, args.idle)))
+        finally:
+            Local.of(file).stop()
 
 
 def configure(folder: Path, runtime: str, idle: int) -> Path:
@@ -67,21 +68,20 @@ def configure(folder: Path, runtime: str, idle: int) -> Path:
     return file
 
 
-async def measure(file: Path, rounds: int, colds: int, idle: int) -> list[str]:
-    async with Station.open(load(file)) as station, Manager.open(station) as manager:
-        warm, bare, isolated = [], [], []
-        for _ in range(rounds + 1):  # the first, which signs the agent's chain, is shown apart
-            warm.append(await start(manager, "warm"))
-            await until_quiet(manager)
-            bare.append(bwrap(_BARE))
-            await until_quiet(manager)
-            isolated.append(bwrap(_ISOLATED))
-        cold = [await start(manager, "cold") for _ in range(colds)]
-        inside, sidecar = await weigh(manager, idle)
+def measure(file: Path, rounds: int, colds: int, idle: int) -> list[str]:
+    warm, bare, isolated = [], [], []
+    for _ in range(rounds + 1):  # the first, which signs the agent's chain, is shown apart
+        warm.append(start(file, "warm"))
+        until_quiet(file)
+        bare.append(bwrap(_BARE))
+        until_quiet(file)
+        isolated.append(bwrap(_ISOLATED))
+    cold = [start(file, "cold") for _ in range(colds)]
+    inside, sidecar = weigh(file, idle)
     claim, floor = median(warm[1:]), median(bare[1:])
     times = {
         "Cold start, set-up and first command": cold,
-        "Warm claim and first command, through `Manager`": warm[1:],
+        "Warm claim and first command, through `exeat.Sandbox`": warm[1:],
         "The same, for an agent's first claim": warm[:1],
         "`bwrap --ro-bind / / true`": bare[1:],
         "The same with `--unshare-all`, `/proc` and `/dev`": isolated[1:],
@@ -97,41 +97,42 @@ async def measure(file: Path, rounds: int, colds: int, idle: int) -> list[str]:
     ]
 
 
-async def start(manager: Manager, profile: str) -> float:
-    """From asking for a sandbox to the exit code of `true` in it."""
-    await until_quiet(manager)
+def start(file: Path, profile: str) -> float:
+    """From asking another process for a sandbox to the exit code of `true` in it."""
+    until_quiet(file)
     began = time.perf_counter()
-    info = await manager.create(Order(owner="bench", profile=profile, agent="coder"))
-    ended = await (await manager.exec(info.id, ["true"], by="bench")).wait()
-    seconds = time.perf_counter() - began
-    check = await manager.exec(info.id, [".venv/bin/python", "-c", "import sample"], by="bench")
-    if ended.code or (await check.wait()).code or info.warm != (profile == "warm"):
-        raise BenchError(f"the {profile} sandbox was not what it should be")
-    await manager.remove(info.id, by="bench")
+    with Sandbox(profile=profile, agent="coder", config=file) as box:
+        box.exec(["true"], check=True)
+        seconds = time.perf_counter() - began
+        box.exec([".venv/bin/python", "-c", "import sample"], check=True)
+        if box.info().warm != (profile == "warm"):
+            raise BenchError(f"the {profile} sandbox was not what it should be")
     return seconds
 
 
-async def until_quiet(manager: Manager) -> None:
-    while not (pool := (await manager.pools())[0]).ready:
-        if pool.problem:
-            raise BenchError(pool.problem)
-        await asyncio.sleep(0.1)
-    await asyncio.sleep(QUIET)
+def until_quiet(file: Path) -> None:
+    line = Line(Local.of(file), Blocking())
+    while not (pool := at_once(line.call("GET", "/v1/manager"))["pools"][0])["ready"]:
+        if pool["problem"]:
+            raise BenchError(pool["problem"])
+        time.sleep(0.1)
+    time.sleep(QUIET)
 
 
-async def weigh(manager: Manager, count: int) -> tuple[float, float]:
-    """Megabytes for each sandbox, in its own processes and in this one. Each has run a command."""
-    before = footprint()
+def weigh(file: Path, count: int) -> tuple[float, float]:
+    """Megabytes for each sandbox, in its own processes and the manager. Each has run a command."""
+    with Local.of(file).dial() as connection:
+        manager = manager_pid(connection)
+    before = footprint(manager)
     for _ in range(count):
-        info = await manager.create(Order(owner="bench", profile="plain", agent="coder"))
-        await (await manager.exec(info.id, ["true"], by="bench")).wait()
-    await asyncio.sleep(QUIET)
-    after = footprint()
+        Sandbox(profile="plain", agent="coder", config=file).exec(["true"], check=True)
+    time.sleep(QUIET)
+    after = footprint(manager)
     return (after[0] - before[0]) / count / 1e6, (after[1] - before[1]) / count / 1e6
 
 
-def footprint() -> tuple[int, int]:
-    own, *others = (pss(each.pid) for each in ProcessTable().tree(os.getpid(), fresh=0))
+def footprint(manager: int) -> tuple[int, int]:
+    own, *others = (pss(each.pid) for each in ProcessTable().tree(manager, fresh=0))
     return sum(others), own
 
 

@@ -35,7 +35,7 @@ class Caller(BaseModel):
     id: str
     roles: dict[Role, frozenset[str]]
     teams: dict[str, Team] = {}
-    """Those that the host serves, each with all of its agents there."""
+    """Those that the host serves, each with its topmost agents there."""
 
     def principal(self, config: Config) -> Principal:
         """`config` is the host's own, which knows of no teams."""
@@ -59,7 +59,11 @@ def teams_at(host: Principal, config: Config) -> dict[str, Team]:
     for name in config.agents:
         if host.may_run(path := config.agent_path(name)) and (team := team_of(config, path)):
             agents.setdefault(team, []).append(name)
-    return {team: Team(agents=tuple(names)) for team, names in agents.items()}
+    # Only the topmost, or a new sub-agent would change each caller's rights, and end its commands.
+    return {
+        team: Team(agents=tuple(name for name in names if config.agents[name].parent not in names))
+        for team, names in agents.items()
+    }
 
 
 def issue_pass(papers: Papers, caller: Caller, identity: str) -> str:

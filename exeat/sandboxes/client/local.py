@@ -134,8 +134,8 @@ class Local:
             was_running = True
             if not is_told and (connection := self.try_dial()):
                 with connection:
-                    peer = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-                if not (pid := int.from_bytes(peer[:4], sys.byteorder)):
+                    pid = manager_pid(connection)
+                if not pid:
                     raise ExeatError(f"{self} runs in another container", "stop it from there")
                 os.kill(pid, signal.SIGTERM)
                 is_told = True
@@ -184,6 +184,12 @@ class Local:
 
 
 type Socket = socket.socket
+
+
+def manager_pid(connection: Socket) -> int:
+    """0, if this process can't see it."""
+    peer = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+    return int.from_bytes(peer[:4], sys.byteorder)
 
 
 @lru_cache(64)
