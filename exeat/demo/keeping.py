@@ -15,7 +15,7 @@ def keep(workspace: Path, home: Path) -> None:
     with tempfile.TemporaryDirectory(dir=own, prefix="demo-") as scratch:
         new = Path(scratch, "new")
         shutil.copytree(workspace, new / "app", symlinks=True)
-        shutil.copytree(home, new / "state", symlinks=True, ignore=shutil.ignore_patterns("run"))
+        shutil.copytree(home, new / "state", symlinks=True)
         if (own / "demo").exists():
             (own / "demo").rename(Path(scratch, "old"))
         new.rename(own / "demo")

@@ -1,6 +1,8 @@
 import os
+import subprocess
 import sys
 from contextlib import closing
+from urllib.request import HTTPCookieProcessor, ProxyHandler, build_opener
 
 import pytest
 
@@ -43,6 +45,25 @@ def test_the_demo_holds_with_no_other_program_and_keeps_its_log_apart(desk, sand
         assert len(log.totals(Scope(), by=["agent"])) == 5
         assert {row["secret"] for row in log.totals(Scope(), by=["secret"])} == {"github", "model"}
         assert {each.kind for each in log.findings(Scope())} == set(KINDS) - {"new_host"}
+
+    terminal, its_end = os.openpty()
+    command = ["setsid", "--ctty", sys.executable, "-m", "exeat", "console", "--demo"]
+    env = desk.environ | {"PATH": os.defpath}
+    with subprocess.Popen(command, env=env, stdin=its_end, stdout=subprocess.PIPE, text=True) as it:
+        try:
+            first = it.stdout.readline()
+            os.write(terminal, b"\n")
+            second = it.stdout.readline()
+            assert second != first
+            browser = build_opener(ProxyHandler({}), HTTPCookieProcessor())
+            with browser.open(second.strip(), timeout=60) as overview:
+                assert b"triage/summariser" in overview.read()
+        finally:
+            it.terminate()
+            os.close(its_end)
+    os.close(terminal)
+    assert it.returncode == 0
+    assert [path.name for path in desk.home.iterdir()] == ["demo"]
 
 
 def test_what_the_demo_keeps_replaces_what_it_kept(tmp_path, monkeypatch):

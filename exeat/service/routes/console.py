@@ -66,11 +66,12 @@ def overview(
     def work() -> Values:
         log, scope, where = log_of(service), query.scope(who), query.filter
         if not (chart := series(log, scope, where)):
-            return {"chart": None}
+            return {"chart": None, "flaws": log.flaws(scope)}
         ranks = Ranks(log, scope, where)
         ways = ranks.top(["agent", "host"], "bytes_sent", MAX_ROWS)
         return {
             "chart": chart,
+            "flaws": log.flaws(scope),
             "senders": ranks.top(["agent"], "bytes_sent", TOP),
             "mostly": {row["agent"]: row["host"] for row in reversed(ways)},
             "hosts": ranks.top(["host"], "requests", TOP),
@@ -116,12 +117,14 @@ def secrets(service: Service, who: Principal, request: web.Request, query: Uses)
         # A refused request may name a secret, but none left with it.
         where = replace(query.filter, decision=("allow",))
         keys = ["secret", "host", "agent", "launched_by", "issuer"]
-        rows = log_of(service).totals(query.scope(who), where, keys, sort="requests")
+        log, scope = log_of(service), query.scope(who)
+        rows = log.totals(scope, where, keys, sort="requests")
         rows = [row for row in rows if row["secret"] in (where.secret or [row["secret"]])]
         uses: dict[str, list[object]] = {}
         for row in sorted(rows, key=lambda row: row["secret"]):
             uses.setdefault(row["secret"], []).append(row)
-        return {"uses": uses, "most": MAX_ROWS if where.secret else 8}
+        most = MAX_ROWS if where.secret else TOP
+        return {"uses": uses, "most": most, "flaws": log.flaws(scope)}
 
     return Visit(service, who, request).page("secrets", work, query=query)
 

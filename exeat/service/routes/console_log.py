@@ -49,8 +49,10 @@ def requests(
             return web.Response(status=204, headers={SEEN: news.cursor or seen})
 
     def work() -> Values:
-        log, where = log_of(service), query.filter
-        return {"seen": log.end(), "page": log.page(scope, where, limit=ROWS, cursor=query.cursor)}
+        log = log_of(service)
+        end = log.end()  # first, so that what comes meanwhile is news
+        page = log.page(scope, query.filter, limit=ROWS, cursor=query.cursor)
+        return {"seen": end, "page": page, "flaws": log.flaws(scope)}
 
     return Visit(service, who, request).page("log", work, query=query, codes=list(map(str, Code)))
 
