@@ -156,9 +156,9 @@ class LastingSandbox(Sandbox, Protocol):
     """What a runtime that supports `Feature.LASTING` creates."""
 
     def reside(self, files: Mapping[Path, bytes], pipes: Mapping[int, int]) -> None:
-        """Start the resident, with a pipe for each standard stream. It is called in a thread.
+        """Start the resident, with a pipe or socket for each standard stream.
 
-        `resident_command` gives it as an ordinary command.
+        It is called in a thread. `resident_command` gives it as an ordinary command.
         """
 
     async def wait(self, on_stop: Callable[[], None]) -> int:

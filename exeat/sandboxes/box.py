@@ -1,6 +1,7 @@
 """One lasting sandbox, and each change in its life. The caller holds `turn` for all of them."""
 
 import asyncio
+import math
 import os
 import time
 from pathlib import Path
@@ -26,9 +27,11 @@ from exeat.session import Session
 from exeat.spelling import suggest
 from exeat.terminal import note
 from policies.errors import ExeatError
+from policies.units import format_duration
 
 CHECKPOINTS = 3  # automatic snapshots that are kept
 MAX_AGENTS = 64
+MAX_KEPT = 7 * 86400  # seconds for which files outlast a TTL, which nobody may have meant for them
 
 
 class Box:
@@ -41,6 +44,9 @@ class Box:
         self._site = site
         self._folder = site.store.folder(record.id)
         self._is_starting = False
+        self._idle = (
+            running.placement.profile if running else find_profile(site.config, None)
+        ).idle
 
     @property
     def workspace(self) -> Path:
@@ -51,9 +57,9 @@ class Box:
         return max(self.record.used_at, self.running.line.ended_at if self.running else 0)
 
     def is_idle(self, now: float) -> bool:
-        config, name = self._site.config, self.record.profile
-        profile = find_profile(config, name if name in config.profiles else None)
-        return not (self.running and self.running.commands) and now > self.used_at + profile.idle
+        if profile := self._site.config.profiles.get(self.record.profile or ""):
+            self._idle = profile.idle  # and it stays so, should a reload remove the profile
+        return not (self.running and self.running.commands) and now > self.used_at + self._idle
 
     def info(self) -> SandboxInfo:
         record, running = self.record, self.running
@@ -199,12 +205,23 @@ class Box:
         await in_thread(copy_tree, self._folder / source, target, quota)
         return quota.bytes
 
-    async def remove(self, by: str, cause: str) -> None:
-        self.is_removed = True
+    async def remove(self, by: str, cause: str) -> tuple[Path, int]:
+        """Returns the folder that is left for the caller to delete, and until when it is kept."""
+        record, store, folder, until = self.record, self._site.store, self._folder, 0
         if self.running:
             await self.running.halt(cause)
+        if cause == "ttl" and record.persistence != "ephemeral":
+            kept = min(math.ceil(record.expires_at - record.created_at), MAX_KEPT)
+            folder = await in_thread(store.set_aside, record.id, until := int(time.time()) + kept)
+            note(
+                f"the sandbox {record.name} has reached its ttl, and its files are kept for "
+                f"{format_duration(kept)} in {folder / record.files / 'workspace'}"
+            )
+        else:
+            await in_thread(store.forget, record.id)
+        self.is_removed = True
         self.journal("remove", by, cause=cause)
-        await in_thread(self._site.store.remove, self.record.id)
+        return folder, until
 
     async def _bind(self, running: Running, agent: str, seat: Seat) -> None:
         session = await running.bind(agent, seat.task, seat.by, seat.placeholders)

@@ -13,6 +13,7 @@ from exeat.sandboxes.terms import Exit, Output
 from policies.errors import Code, ExeatError
 
 PATIENCE = 15  # seconds, for a resident to end a command before the whole sandbox is ended
+MAX_PIECES = 1024  # of unread output, beyond which the two streams are no longer kept in step
 
 _CODES = {"timeout": OUT_OF_TIME, Code.BUDGET_SPENT: OUT_OF_BUDGET}
 _CODES |= {Code.LEDGER_FAILED: OUT_OF_BUDGET}
@@ -118,6 +119,8 @@ class Execution:
             self._owed += len(body)
             if self._unread and self._unread[-1][0] == kind:
                 self._unread[-1][1].extend(body)
+            elif len(self._unread) >= MAX_PIECES:
+                self._unread[-2][1].extend(body)
             else:
                 self._unread.append((kind, bytearray(body)))
         elif kind == wire.TAKEN and len(body) == 4 and 0 < int.from_bytes(body) <= self._in_flight:

@@ -1,8 +1,9 @@
-"""The manager's end of the pipes to a resident. A resident that breaks a rule is given up."""
+"""The manager's end of the streams to a resident. A resident that breaks a rule is given up."""
 
 import asyncio
 import json
 import os
+import socket
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -19,7 +20,7 @@ MAX_UNSENT = 1 << 27
 class Line:
     def __init__(self, on_break: Callable[[], None]) -> None:
         """Hand `theirs` to the resident, and then call `listen`."""
-        (its_orders, self._orders), (self._events, its_events) = os.pipe(), os.pipe()
+        (its_orders, self._orders), (self._events, its_events) = _stream(), _stream()
         self._errors, its_errors = os.pipe()
         self.theirs = {0: its_orders, 1: its_events, 2: its_errors}
         self.executions: dict[int, Execution] = {}
@@ -68,6 +69,7 @@ class Line:
         for descriptor in (self._orders, self._events, self._errors):
             os.close(descriptor)
         for execution in self.executions.values():
+            self.ended_at = self.ended_at if execution.exit else time.time()
             execution.abandon(cause)
         self.executions.clear()
         self.answered.set()
@@ -104,7 +106,7 @@ class Line:
                 raise ValueError
         except BlockingIOError:
             pass
-        except ValueError:
+        except (ValueError, OSError):
             self._on_break()
 
     def _hear(self, kind: int, number: int, body: bytes) -> None:
@@ -118,3 +120,9 @@ class Line:
                 del self.executions[number]
         else:
             raise ValueError
+
+
+def _stream() -> tuple[int, int]:
+    """Not a pipe. Under an old gVisor, any command could open that by way of /proc/1/fd."""
+    one, other = socket.socketpair()
+    return one.detach(), other.detach()

@@ -18,7 +18,7 @@ MAX_PAUSE = 300  # seconds between tries, once a set-up keeps failing
 
 # Any other section may name a file that a sandbox must not see.
 _NO_BEARING = (
-    *("agents", "profiles", "catalogue", "sandboxes", "limits", "teams", "roles", "identities"),
+    *("agents", "profiles", "catalogue", "limits", "teams", "roles", "identities"),
     *("digest", "warnings"),
 )
 

@@ -5,6 +5,7 @@ import time
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from pathlib import Path
 
 from exeat.placement import default_profile, floor_of, place_lasting, strongest
 from exeat.sandboxes import making
@@ -13,8 +14,9 @@ from exeat.sandboxes.orders import check_order, life_of, new_record, slot_of
 from exeat.sandboxes.pool import Pools
 from exeat.sandboxes.running import Running
 from exeat.sandboxes.site import Site, in_thread
-from exeat.sandboxes.store import FIRST_FILES, new_id
+from exeat.sandboxes.store import FIRST_FILES, clear_away, new_id
 from exeat.sandboxes.terms import Conflict, NotFound, Order, OverLimit
+from exeat.sandboxes.trees import remove_tree
 from exeat.terminal import note
 from policies.errors import ExeatError
 
@@ -32,8 +34,11 @@ class Roster:
         self._making: dict[str, asyncio.Event] = {}  # likewise
         self._unmade = 0
         self._not_before: dict[Box, float] = {}
+        self._aside: dict[Path, int] = {}
 
     async def recover(self) -> None:
+        self._aside = await in_thread(self._site.store.find_aside)
+        self._clear_aside(time.time())
         for record in await in_thread(lambda: list(self._site.store.recover())):
             self._add(box := Box(self._site, record))
             if record.persistence == "ephemeral":
@@ -91,15 +96,20 @@ class Roster:
             return await self._enrol(order, running, life, forked_from=its.id)
 
     async def remove(self, box: Box, by: str, cause: str) -> None:
+        """Its name is free only once its record has gone, or a crash could leave two with it."""
+        folder, until = await box.remove(by, cause)
         for key in _keys(box):
             del self._known[key]
         del self.boxes[box.record.id]
-        await box.remove(by, cause)
+        if until:
+            self._aside[folder] = until
+        else:
+            await in_thread(remove_tree, folder)
 
     async def keep_tidy(self) -> None:
         while True:
             self.pools.tend()
-            now = time.time()
+            self._clear_aside(now := time.time())
             self._not_before = {box: at for box, at in self._not_before.items() if at > now}
             for box in list(self.boxes.values()):
                 if not box.turn.locked() and box not in self._not_before and self._chore(box, now):
@@ -173,6 +183,11 @@ class Roster:
         if order.agent is not None:
             box.journal("attach", order.owner, order.agent)
         return box
+
+    def _clear_aside(self, now: float) -> None:
+        for folder in [folder for folder, until in self._aside.items() if until <= now]:
+            del self._aside[folder]
+            self._site.begin(in_thread(clear_away, folder))
 
     def _add(self, box: Box) -> None:
         self.boxes[box.record.id] = box

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Mapping
-from contextlib import ExitStack, suppress
+from contextlib import AsyncExitStack, ExitStack, suppress
 from pathlib import Path
 
 from exeat.cost.shared import SharedWarden
@@ -196,26 +196,33 @@ class Running:
         return self._halting
 
     async def _halt(self, cause: str) -> None:
+        """Each step is taken though another fails. An error here would meet every later act."""
         sessions, self.sessions = self.sessions, {}
         for execution in self.line.executions.values():
             execution.doom(cause)  # it may exit by itself, once its network has gone
         if cause == "crashed":  # nothing more that it says is heard
             self._last_words = printable(self.line.close(cause))
         try:
-            if self._is_served:
-                self._site.station.close_door(self._door)
-            if sessions:
-                await self.warden.catch_up()
-        finally:
-            self.line.close(cause)
-            if self._chores:
-                self.sandbox.stop()
-                self._chores[1].cancel()
-                await asyncio.wait(self._chores, timeout=BOOT_PATIENCE)
-                self._chores[0].cancel()
-            await in_thread(self._undo.close)
-            for agent, session in sessions.items():
-                await self._settle(agent, session, cause)
+            async with AsyncExitStack() as afterwards:
+                for agent, session in reversed(sessions.items()):
+                    afterwards.push_async_callback(self._settle, agent, session, cause)
+                afterwards.push_async_callback(self._end_processes, cause)
+                if self._is_served:
+                    self._site.station.close_door(self._door)
+                if sessions:
+                    await self.warden.catch_up()
+        except Exception as error:
+            note(f"warning: the sandbox {self.id} did not stop cleanly: {error}")
+
+    async def _end_processes(self, cause: str) -> None:
+        self.line.close(cause)
+        if self._chores:
+            watching, charging = self._chores
+            self.sandbox.stop()
+            charging.cancel()
+            await asyncio.wait(self._chores, timeout=BOOT_PATIENCE)
+            watching.cancel()
+        await in_thread(self._undo.close)
 
     async def _settle(self, agent: str, session: Session, cause: str | None) -> None:
         """The last charge comes first, since a broker takes none once the session has ended."""

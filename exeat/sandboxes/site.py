@@ -119,6 +119,12 @@ class Site:
         isolated = profile.model_copy(update={"workspace": "isolated"})
         # The name is no agent's. The home that goes by it is replaced below.
         spec = sandbox_spec(config, ".lasting", (), home, os.environ, profile=isolated)
+        if any(mount.target == Path(WORKSPACE) for mount in spec.shared):
+            raise ExeatError(
+                f"the profile {placement.name} has a mount at {WORKSPACE}, where a lasting sandbox "
+                "keeps its own files",
+                f"mount it elsewhere, such as {WORKSPACE}/shared",
+            )
         if shared := [mount.source for mount in spec.shared if mount.writable]:
             undo.enter_context(sandbox_may_write(shared, home))
         if placement.image and placement.image.startswith("/"):

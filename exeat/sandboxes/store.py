@@ -5,6 +5,7 @@ sandboxes/PROJECT/
     ID/record.json
     ID/files-N/           home/ and workspace/
     ID/snapshot-N/        the same
+    ID.until-TIME/        a sandbox whose TTL has ended, kept until then for its files
 """
 
 import fcntl
@@ -29,6 +30,7 @@ FIRST_FILES = "files-0"
 
 _RECORD = "record.json"
 _ID = re.compile(r"[0-9a-f]{12}")
+_ASIDE = re.compile(r"[0-9a-f]{12}\.until-([0-9]+)")
 _Folder = Annotated[str, Field(pattern=r"^(files|snapshot)-[0-9a-f]+$")]
 
 
@@ -125,27 +127,47 @@ class Store:
             finally:
                 os.close(descriptor)
 
-    def remove(self, identifier: str) -> None:
+    def forget(self, identifier: str) -> None:
+        """From now on its folder is only what a crash may leave."""
         (self.folder(identifier) / _RECORD).unlink(missing_ok=True)
+
+    def remove(self, identifier: str) -> None:
+        self.forget(identifier)
         remove_tree(self.folder(identifier))
+
+    def set_aside(self, identifier: str, until: int) -> Path:
+        return self.folder(identifier).rename(self._top / f"{identifier}.until-{until}")
+
+    def find_aside(self) -> dict[Path, int]:
+        """Each with the time until which it is kept."""
+        found = ((folder, _ASIDE.fullmatch(folder.name)) for folder in self._top.iterdir())
+        return {folder: int(match[1]) for folder, match in found if match}
 
     def recover(self) -> Iterator[Record]:
         """Each record. What no record names was left by a crash, and is removed."""
         for folder in sorted(self._top.iterdir()):
             if not _ID.fullmatch(folder.name):
                 continue
-            if not (folder / _RECORD).exists():
-                remove_tree(folder)
+            if _RECORD not in os.listdir(folder):  # `exists` takes a failing disk for a no
+                clear_away(folder)
             elif record := _read(folder):
                 named = {record.files, *(each.folder for each in record.snapshots.values())}
                 for entry in folder.iterdir():
                     if entry.is_dir() and entry.name not in named:
-                        remove_tree(entry)
+                        clear_away(entry)
                 yield record
 
 
 def new_id() -> str:
     return os.urandom(6).hex()
+
+
+def clear_away(folder: Path) -> None:
+    """What nobody is waiting for. If it can't be removed, that stops nothing else."""
+    try:
+        remove_tree(folder)
+    except OSError as error:
+        note(f"warning: can't remove {folder}: {error.strerror}")
 
 
 def _read(folder: Path) -> Record | None:

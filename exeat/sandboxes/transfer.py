@@ -14,14 +14,18 @@ import tarfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
+from itertools import accumulate
 from pathlib import Path
 from typing import IO, Literal
 
-from exeat.sandboxes.terms import WORKSPACE, FileInfo, NotFound
+from exeat.sandboxes.terms import WORKSPACE, FileInfo, NotFound, OverLimit
 from exeat.sandboxes.trees import MAX_DEPTH, PERMISSIONS, Quota, entries, opened
 from policies.errors import ExeatError
 
 MAX_PATH = 4096
+# These are held in memory, by the process that serves every sandbox.
+MAX_LISTED = 100_000  # entries of one folder
+MAX_NAMES = 200_000_000  # characters of one archive's paths and links
 _MAX_HEADER = 1 << 16  # bytes, for one member: tarfile would read any number into memory
 _MAX_GLOBALS = 64  # fields in global headers, which tarfile copies into each member
 _KINDS: dict[int, Literal["file", "folder", "link"]] = {
@@ -79,6 +83,9 @@ def list_files(workspace: Path, path: str, quota: Quota) -> tuple[FileInfo, ...]
     with _explained("list", path), _folder(workspace, names_in(path)) as folder:
         for name, status in entries(folder):
             quota.count(0)
+            if len(found) >= MAX_LISTED:
+                reason = f"{path[:200]!r} has more than {MAX_LISTED} entries"
+                raise OverLimit(reason, "list it with a command, in the sandbox")
             kind, mode = _KINDS.get(stat.S_IFMT(status.st_mode)), status.st_mode & PERMISSIONS
             found.append(FileInfo(name, kind or "other", status.st_size, mode, status.st_mtime))
     return tuple(sorted(found, key=lambda each: each.name))
@@ -109,12 +116,12 @@ def unpack(
     try:
         with tarfile.open(fileobj=(source := _Rationed(content)), mode="r:") as archive:
             members = list(_checked(_members(archive, source), quota, len(top)))
-            members = [each for each in members if admit is None or admit(*each)]
+            members = [each for each in members if not admit or admit(each[0].split("/"), each[1])]
             with _explained("write", path), _folder(workspace, top, make=True):
                 pass
-            for names, member in members:
-                with _explained("write", "/".join([*top, *names])):
-                    _unpack(workspace, [*top, *names], member, archive)
+            for name, member in members:
+                with _explained("write", "/".join([*top, name])):
+                    _unpack(workspace, [*top, *name.split("/")], member, archive)
     except (tarfile.TarError, RecursionError, ValueError, OverflowError) as error:
         raise ExeatError(f"the archive can't be read: {error}", "send a plain tar") from None
 
@@ -122,6 +129,7 @@ def unpack(
 def _pack(folder: int, above: list[str], archive: tarfile.TarFile, quota: Quota) -> None:
     for name, status in entries(folder):
         quota.count(len(above))
+        archive.members.clear()  # type: ignore[attr-defined]  # or it would keep every name
         member = tarfile.TarInfo("/".join([*above, name]))
         member.mode, member.mtime = status.st_mode & PERMISSIONS, int(status.st_mtime)
         quota.spend(tarfile.BLOCKSIZE + len(member.name))
@@ -143,30 +151,35 @@ def _pack(folder: int, above: list[str], archive: tarfile.TarFile, quota: Quota)
 
 
 def _members(archive: tarfile.TarFile, source: "_Rationed") -> Iterator[tarfile.TarInfo]:
+    named = 0
     for member in archive:
+        if (named := named + len(member.name) + len(member.linkname)) > MAX_NAMES:
+            reason = f"the archive's names have more than {MAX_NAMES} characters in all"
+            raise OverLimit(reason, "send it in parts")
         if len(archive.pax_headers) > _MAX_GLOBALS:
             raise tarfile.ReadError(f"its global headers have more than {_MAX_GLOBALS} fields")
-        member.pax_headers, source.ration = {}, _MAX_HEADER
+        member.pax_headers, member.uname, member.gname = {}, "", ""
+        source.ration = _MAX_HEADER
         yield member
     source.ration = math.inf
 
 
 def _checked(
     members: Iterable[tarfile.TarInfo], quota: Quota, depth: int
-) -> Iterator[tuple[list[str], tarfile.TarInfo]]:
+) -> Iterator[tuple[str, tarfile.TarInfo]]:
     """A hard link comes back as the file that it names, and is unpacked as a copy."""
-    files: dict[tuple[str, ...], tarfile.TarInfo] = {}
-    leaves: set[tuple[str, ...]] = set()
+    files: dict[str, tarfile.TarInfo] = {}
+    leaves: set[str] = set()
     for member in members:
         what = f"the archive's {member.name[:200]!r}"
         if member.name.startswith("/"):
             raise ExeatError(f"{what} is an absolute path")
-        names = names_in(member.name)
+        path = "/".join(names := names_in(member.name))
         quota.count(depth + len(names))
-        if any(tuple(names[:end]) in leaves for end in range(len(names))):
+        if not leaves.isdisjoint(accumulate(names[:-1], "{}/{}".format)):
             raise ExeatError(f"{what} lies below one of its own links or files")
         if member.islnk():
-            if not (original := files.get(tuple(names_in(member.linkname)))):
+            if not (original := files.get("/".join(names_in(member.linkname)))):
                 raise ExeatError(f"{what} is a hard link to no file before it")
             member = original
         if member.issparse() or not (member.isreg() or member.isdir() or member.issym()):
@@ -175,11 +188,11 @@ def _checked(
             raise ExeatError(f"{what} is malformed")
         if member.isreg():
             quota.spend(member.size)
-            files[tuple(names)] = member
+            files[path] = member
         if not member.isdir():
-            leaves.add(tuple(names))
+            leaves.add(path)
         if names:
-            yield names, member
+            yield path, member
 
 
 def _unpack(

@@ -98,6 +98,7 @@ def remove_tree(top: Path) -> None:
     if not top.exists():
         return
     with opened(top, None) as folder:
+        os.fchmod(folder, 0o700)
         while os.listdir(folder):
             _empty(folder, folder, 0)
     top.rmdir()

@@ -1,7 +1,7 @@
 """What stays in a lasting sandbox, and runs its commands.
 
     manager                      believes nothing that comes back
-      └─ resident (loop.py)      carries every command's streams over one pair of pipes
+      └─ resident (loop.py)      carries every command's streams over one pair of sockets
            └─ shepherd           one for each command: whatever that starts stays below it
                 └─ the command
 

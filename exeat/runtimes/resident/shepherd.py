@@ -20,6 +20,7 @@ from exeat.runtimes.namespace.command import NOT_EXECUTABLE, exit_code, start
 _PR_SET_CHILD_SUBREAPER = 36
 _SHELL = "/bin/sh"
 _RESET = [number for number in range(1, 32) if number not in (signal.SIGKILL, signal.SIGSTOP)]
+_HAS_GONE = (FileNotFoundError, ProcessLookupError, IndexError)
 _PATIENCE = 3  # seconds, for strays to end before every process is killed
 
 
@@ -83,9 +84,10 @@ def kill_strays(shepherds: Collection[int]) -> None:
 
 
 def _children() -> dict[int, list[int]]:
+    """It raises, and leaves nothing out, if a command has used prlimit to starve this process."""
     children: dict[int, list[int]] = {}
     for name in filter(str.isdigit, os.listdir("/proc")):
-        with suppress(OSError, IndexError), open(f"/proc/{name}/stat", "rb", 0) as file:
+        with suppress(*_HAS_GONE), open(f"/proc/{name}/stat", "rb", 0) as file:
             # A process chooses its name, which ends at the last bracket (proc_pid_stat(5)).
             parent = int(file.read(4096).rpartition(b")")[2].split()[1])
             children.setdefault(parent, []).append(int(name))

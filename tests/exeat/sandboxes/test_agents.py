@@ -1,6 +1,7 @@
 """Agents that come and go in a lasting sandbox: their rights, secrets and budgets."""
 
 import asyncio
+from collections import Counter
 
 import pytest
 
@@ -183,7 +184,7 @@ async def test_on_a_host_that_has_joined_a_broker(tmp_path, monkeypatch, api):
     rule = {"host": f"api.test:{api.port}", "addresses": ["127.0.0.1/32"]}
     config = {
         "agents": {"coder": {"allow": [rule], "budget": {"cpu_seconds": 100}}},
-        "identities": [{"tokens": ["host"], "agents": ["coder"]}],
+        "identities": [{"tokens": ["host", "later"], "agents": ["coder"]}],
         "upstream": {"ca_file": api.ca.file, "hosts": {"api.test": "127.0.0.1"}},
     }
     with InProcess(tmp_path / "broker", config) as fleet:
@@ -195,6 +196,14 @@ async def test_on_a_host_that_has_joined_a_broker(tmp_path, monkeypatch, api):
             assert await yard.out("second", f"{CURL} {api.url}") == "200"
             await yard.manager.remove("second", by=BY)
             assert await yard.out("first", f"{CURL} {api.url}") == "200"
+
+        # A record that named coder now, or was not valid text, would have the journal rejected.
+        project = fleet.joined(tmp_path / "host", fleet.enrolment("later"))
+        async with Yard(None, monkeypatch, project=project) as yard:
+            await yard.write("first", "odd \udcff\n", b"")
+            await yard.manager.detach("first", "coder", by=BY)
+            await yard.manager.remove("first", by=BY)
         shipped = Yard(None, monkeypatch, project=fleet.project)
-        assert [each["act"] for each in shipped.records("sandbox")].count("hibernate") == 2
+        acts = Counter(each["act"] for each in shipped.records("sandbox"))
+        assert [acts[act] for act in ("hibernate", "copy_in", "detach", "remove")] == [2, 1, 1, 2]
         assert [each["agent"] for each in shipped.records("usage")] == ["coder"] * 3

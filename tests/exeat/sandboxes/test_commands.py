@@ -1,12 +1,14 @@
 """Commands in a lasting sandbox, and a resident that does not keep to the rules."""
 
 import asyncio
+import errno
 import os
 import sys
 
 import pytest
 
-from exeat.runtimes.resident import wire
+from exeat.runtimes.resident import shepherd, wire
+from exeat.sandboxes.execution import MAX_PIECES, Execution
 from exeat.sandboxes.line import Line
 from exeat.sandboxes.terms import OverLimit
 from policies.errors import ExeatError
@@ -122,6 +124,17 @@ async def test_killing_its_shepherd_frees_no_process(yard, nap):
     assert await yard.out("box", "echo still here") == "still here"
 
 
+def test_a_process_that_can_not_be_read_is_not_taken_for_gone(monkeypatch):
+    """A command can lower the resident's limit on open files, for just as long as it likes."""
+
+    def refuse(*_):
+        raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
+
+    monkeypatch.setattr(shepherd, "open", refuse, raising=False)
+    with pytest.raises(OSError, match="open files"):
+        shepherd.strays([])
+
+
 async def test_a_terminal_has_job_control_and_a_size(yard):
     script = "trap 'stty size; exec sleep 99' WINCH; echo up; while sleep 0.05; do :; done"
     run = await yard.start("box", script, terminal=(24, 80))
@@ -178,6 +191,18 @@ async def test_a_resident_that_breaks_a_rule_is_given_up(lie):
     assert run.exit.stopped == "crashed"
     os.close(orders)
     os.close(events)
+
+
+async def test_output_in_tiny_pieces_takes_no_more_room():
+    run = Execution(lambda *_: None, lambda: None, None, 60)
+    for number in range(5000):
+        run.hear(wire.STDOUT, b"%d," % number)
+        run.hear(wire.STDERR, b"e")
+    run.abandon("crashed")
+    pieces = [output async for output in run]
+    assert len(pieces) <= MAX_PIECES
+    out = b"".join(piece.data for piece in pieces if piece.stream == "stdout")
+    assert out == b"".join(b"%d," % number for number in range(5000))
 
 
 async def test_a_resident_that_ignores_a_kill_is_given_up(monkeypatch):

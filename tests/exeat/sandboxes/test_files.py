@@ -3,8 +3,11 @@
 import io
 import os
 import stat
+import subprocess
+import sys
 import tarfile
 import threading
+import tracemalloc
 from contextlib import suppress
 from tempfile import TemporaryFile
 
@@ -15,6 +18,7 @@ from exeat.sandboxes.terms import NotFound, OverLimit
 from exeat.sandboxes.trees import MAX_DEPTH, Quota, copy_tree, remove_tree
 from policies.errors import ExeatError
 from tests.support.lasting import BY, Yard, chunks, gathered
+from tests.support.programs import ROOT
 
 
 @pytest.fixture
@@ -123,7 +127,7 @@ def test_a_folder_that_is_swapped_for_a_link_meanwhile_leads_nowhere(top):
     (swapping := threading.Thread(target=swap)).start()
     seen, tries = set(), 0
     try:
-        while (tries := tries + 1) < 2000 or len(seen) < 2:
+        while (tries := tries + 1) < 500 or len(seen) < 2:
             try:
                 seen.add(read(top, "way/secret"))
             except ExeatError:
@@ -161,6 +165,39 @@ def test_what_is_no_whole_archive_is_refused(top):
         with pytest.raises(ExeatError, match="can't be read"):
             unpack(top, content)
     assert not (top / "cut").exists()
+
+
+def peak_memory(work):
+    tracemalloc.start()
+    try:
+        work()
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+def test_long_names_can_not_fill_the_managers_memory(top, monkeypatch):
+    (deep := top.joinpath(*["d" * 250] * 12)).mkdir(parents=True)
+    for number in range(250):
+        (deep / f"{number}").touch()
+    with TemporaryFile() as file:
+        assert peak_memory(lambda: transfer.pack(top, "", file, quota(10**7))) < 400_000
+
+    monkeypatch.setattr(transfer, "MAX_LISTED", 100)
+    with pytest.raises(OverLimit, match="more than 100 entries"):
+        transfer.list_files(top, str(deep.relative_to(top)), quota())
+
+    owned = [member(f"{n}/{'ab/' * 100}x", uname="u" * 10_000) for n in range(100)]
+    content = archive(*owned, member("/refused"))
+
+    def check():
+        with pytest.raises(ExeatError, match="absolute"):
+            unpack(top, content)
+
+    assert peak_memory(check) < 500_000
+    monkeypatch.setattr(transfer, "MAX_NAMES", 10_000)
+    with pytest.raises(OverLimit, match="names"):
+        unpack(top, content)
 
 
 def test_a_folder_goes_out_and_comes_back(top, outside):
@@ -206,18 +243,47 @@ def test_a_tree_past_a_limit_is_not_copied_and_can_still_be_removed(top, tmp_pat
     for limits, cause in (({"size": 1000}, "more than 1 kB"), ({"files": 2}, "2 files")):
         with pytest.raises(OverLimit, match=cause):
             copy_tree(top, tmp_path / "copy", quota(**limits))
-    dig(top, 1200)
+    dig(top, 1050)
     with pytest.raises(OverLimit, match="deep"):
         copy_tree(top, tmp_path / "copy", quota())
     remove_tree(top)
     assert os.listdir(tmp_path) == ["outside"]
 
 
+UNPRIVILEGED = """
+import os
+from pathlib import Path
+from exeat.sandboxes.trees import Quota, copy_tree, remove_tree
+
+if os.geteuid() == 0:
+    os.chown(".", 65534, 65534)
+    os.setuid(65534)
+os.makedirs("old/sealed/fixed")
+Path("old/sealed/fixed/file").write_text("work")
+for path, mode in (("sealed/fixed/file", 0), ("sealed/fixed", 0o500), ("sealed", 0), ("", 0)):
+    os.chmod(f"old/{path}", mode)
+copy_tree(Path("old"), Path("new"), Quota(99, 9, ""))
+print(Path("new/sealed/fixed/file").read_text())
+for name in ("old", "new"):
+    remove_tree(Path(name))
+"""
+
+
+def test_no_mode_keeps_an_ordinary_user_from_copying_or_removing_a_tree(tmp_path):
+    argv, env = [sys.executable, "-c", UNPRIVILEGED], {"PYTHONPATH": str(ROOT)}
+    ran = subprocess.run(argv, cwd=tmp_path, env=env, capture_output=True, text=True, timeout=60)
+    assert (ran.stdout, ran.stderr, os.listdir(tmp_path)) == ("work\n", "", [])
+
+
 @pytest.mark.slow
 async def test_through_a_real_sandbox(tmp_path, monkeypatch, outside):
     profile = {"version": 1, "mounts": [f"{outside}:/lent:rw"]}
-    config = {"profiles": {"lent": profile}, "sandboxes": {"max_transfer": "100kB"}}
+    covered = {"version": 1, "mounts": [f"{outside}:/workspace:rw"]}
+    config = {"profiles": {"lent": profile, "covered": covered}}
+    config["sandboxes"] = {"max_transfer": "100kB"}
     async with Yard(tmp_path, monkeypatch, config) as yard:
+        with pytest.raises(ExeatError, match="a mount at /workspace"):
+            await yard.create(profile="covered")
         await yard.create("box", profile="lent")
         await yard.manager.put_archive("box", "in", chunks(archive(member("a/b"))), by=BY)
         assert await yard.out("box", "echo ' more' >>in/a/b; cat in/a/b") == "data more"

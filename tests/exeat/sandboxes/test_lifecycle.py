@@ -1,12 +1,14 @@
 """Finding, keeping, copying and reaping sandboxes, and finding them again after a crash."""
 
 import asyncio
+import errno
 import json
 import os
 import re
 import sqlite3
 import subprocess
 import sys
+import time
 from contextlib import closing
 from pathlib import Path
 
@@ -146,6 +148,66 @@ async def test_the_reaper(yard):
     await until(is_reaped, "the reaper")
     assert (await names(yard), working.exit) == (["busy", "idle"], None)
     assert await yard.out("idle", "cat file") == "kept"
+
+
+async def test_the_files_outlast_the_ttl_for_as_long_again(tmp_path, monkeypatch, capfd):
+    async with (yard := Yard(tmp_path, monkeypatch, CONFIG)):
+        box = await yard.create("box", profile="hourly")
+        await yard.write("box", "file", b"work")
+    record = yard.top / box.id / "record.json"
+    past = {"created_at": time.time() - 9000, "expires_at": time.time() - 5400}
+    record.write_text(json.dumps(json.loads(record.read_text()) | past))
+
+    async def is_removed():
+        return not await names(yard)
+
+    async with yard:
+        await until(is_removed, "the reaper")
+    async with yard:
+        await yard.create("box")
+    [kept] = yard.top.glob("*/files-0/workspace/file")
+    assert kept.read_bytes() == b"work"
+    assert str(kept.parent) in capfd.readouterr().err
+    aside = kept.parents[2]
+    assert 3000 < int(aside.name.rpartition("-")[2]) - time.time() <= 3601
+    aside.rename(aside.with_name(f"{box.id}.until-1"))
+    async with yard:
+        pass
+    assert len(yard.folders()) == 1
+
+
+async def test_an_ephemeral_sandbox_is_not_idle_because_it_crashed_or_lost_its_profile(yard):
+    await yard.reload({"profiles": {"brief": CONFIG["profiles"]["brief"] | {"idle": "1h"}}})
+    await yard.create("box", profile="brief")
+    box, working = yard.manager._roster.find("box"), await yard.start("box", "sleep 99")
+    await yard.reload({})
+    box.record.used_at -= 7200  # the command has run for two hours
+    os.kill(box.running.sandbox.pid, 9)
+    assert (await working.wait()).stopped == "crashed"
+    assert not box.is_idle(time.time() + 1800)
+
+
+async def test_a_failure_in_stopping_leaves_no_agent_and_no_sandbox_stuck(yard, monkeypatch):
+    await yard.reload({"agents": {"coder": {}, "reviewer": {}}})
+    await yard.create("box", agent="coder")
+    await yard.manager.attach("box", "reviewer", by=BY)
+
+    async def fail(*_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(yard.manager._roster.find("box").running.warden, "close", fail)
+    assert (await yard.manager.hibernate("box", by=BY)).state == "hibernated"
+    assert yard.station.sessions == {}
+    assert await yard.out("box", "echo awake", agent="coder") == "awake"
+
+
+async def test_a_name_is_not_free_while_a_crash_would_bring_its_sandbox_back(yard):
+    record = yard.top / (await yard.create("box")).id / "record.json"
+    removing = asyncio.create_task(yard.manager.remove("box", by=BY))
+    while await names(yard):
+        await asyncio.sleep(0)
+    assert not record.exists()
+    await removing
 
 
 async def test_a_caller_that_gives_up_leaves_nothing_half_done(yard):

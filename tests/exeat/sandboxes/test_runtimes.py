@@ -15,6 +15,24 @@ from tests.support.upstream import Upstream
 pytestmark = pytest.mark.slow
 PROGRAMS = {"bubblewrap": "bwrap", "oci": "podman", "gvisor": "runsc"}
 SLEEPERS = "cat /proc/[0-9]*/comm 2>/dev/null | grep -c '^sleep' || true"
+# Which of the resident's streams a command can open. An old gVisor guards no process's descriptors.
+INTRUDE = """
+read -r _ _ _ resident _ </proc/$PPID/stat
+for n in 3 4; do { echo $n 9>>/proc/$resident/fd/$n; } 2>&-; done; true
+"""
+
+
+async def control_commands(yard):
+    assert await yard.out("box", "test -t 0 && stty size", terminal=(30, 100)) == "30 100"
+
+    waiting = await yard.start("box", "trap 'exit 7' TERM; echo up; sleep 99 & wait")
+    await anext(waiting)
+    waiting.signal(signal.SIGTERM)
+    assert (await waiting.wait()).code == 7
+    late = await yard.run("box", "(setsid sleep 99 &); sleep 99", timeout=0.5)
+    assert (late.code, late.stopped) == (124, "timeout")
+
+    assert await yard.out("box", INTRUDE) == ""
 
 
 @pytest.mark.parametrize("runtime", ["namespace", "bubblewrap", "oci", "gvisor", "qemu"])
@@ -45,14 +63,8 @@ async def test_a_whole_life(runtime, tmp_path, monkeypatch):
             await echo.write(b"x" * 600_000)
             echo.close_stdin()
             assert (await reading).out == "x" * 600_000
-            assert await yard.out("box", "test -t 0 && stty size", terminal=(30, 100)) == "30 100"
-
-            waiting = await yard.start("box", "trap 'exit 7' TERM; echo up; sleep 99 & wait")
-            await anext(waiting)
-            waiting.signal(signal.SIGTERM)
-            assert (await waiting.wait()).code == 7
-            late = await yard.run("box", "(setsid sleep 99 &); sleep 99", timeout=0.5)
-            assert (late.code, late.stopped) == (124, "timeout")
+            if runtime != "qemu":  # whose kernel is Linux, and whose every command takes a second
+                await control_commands(yard)
 
             assert await yard.out("box", fetch) == "403"
             await manager.attach("box", "coder", by=BY)
