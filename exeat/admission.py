@@ -154,7 +154,7 @@ def _secret_paths(config: Config, home: Path, environ: Mapping[str, str]) -> dic
 
 def _private_files(config: Config) -> Iterator[tuple[str, Path]]:
     yield from ((what, token.file) for what, token in _tokens(config) if token.file)
-    for name in ("service", "gateway"):
+    for name in ("service", "gateway", "sandboxes"):
         if tls := getattr(config, name).tls:
             yield f"{name}.tls.key_file", tls.key_file
     if config.service.keys:

@@ -159,12 +159,12 @@ class Session:
             if held is self.family.root.held:
                 self._held_at = time.time()
             elif self.caller in self.station.sessions:
-                signed = self.family.follow(held, self.config)
+                signed = self.follow(held, self.config)
                 chains = {member.caller: its.chain for member, its in signed.items()}
                 self.sidecar.renew(chains)
                 self.switch(signed)
             self._failing = False
-        except ExeatError as error:
+        except Exception as error:  # whatever went wrong, other sessions must still be renewed
             if not self._failing:
                 note(f"can't renew the chain, and will keep trying: {error}")
             self._failing, self._retry_at = True, time.time() + RETRY
@@ -186,6 +186,14 @@ class Session:
             note(f"{self.chain.path} is cut off: {error}")
             self._retry_at = time.time() + RETRY
             return Held(self.chain.ended(time.time()), self.family.root.held.key)
+
+    def follow(self, held: Held, config: Config) -> dict[Member, Held]:
+        """Each member's chain below `held`."""
+        root = self.family.root
+        # A broker takes records only under the launcher that it named, which a move can change.
+        for member in (root, *root.descendants()):
+            member.caller.launched_by = self.identity.launched_by or member.caller.launched_by
+        return self.family.follow(held, config)
 
     def switch(self, signed: Mapping[Member, Held]) -> None:
         self.family.switch(signed, self.config)

@@ -124,7 +124,11 @@ class Station:
         """
         while held is None:
             config = self.config
-            held = await asyncio.to_thread(identity.hold, config, self.home)
+            try:
+                held = await asyncio.to_thread(identity.hold, config, self.home)
+            except ExeatError:
+                if config is self.config:
+                    raise
             held = held if config is self.config else None  # or it would keep the old rights
         chain = held.chain
         if placement:
@@ -154,9 +158,7 @@ class Station:
             held: dict[Session, Held] = {}
             while late := [each for each in self.sessions.values() if each not in held]:
                 held |= await asyncio.to_thread(_hold_all, late, config, whole)
-            signed = {
-                each: each.family.follow(held[each], config) for each in self.sessions.values()
-            }
+            signed = {each: each.follow(held[each], config) for each in self.sessions.values()}
             chains = {
                 who.caller: its.chain for each in signed.values() for who, its in each.items()
             }
@@ -190,7 +192,8 @@ class Station:
             now = time.time()
             for session in [each for each in self.sessions.values() if each.is_due(now)]:
                 async with self._switching:
-                    await session.renew()
+                    if session.caller in self.sessions:  # or it would be bound again, for nobody
+                        await session.renew()
 
     async def _answer(self, caller: Caller, request: Request, prefix: Prefix) -> Answer:
         own = self.sessions.get(caller)

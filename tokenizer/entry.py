@@ -4,7 +4,7 @@ import asyncio
 import logging
 import math
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from concurrent.futures import Future, wait
 from dataclasses import replace
 from functools import partial
@@ -48,9 +48,10 @@ class Entry:
         self.expires = self.last_used = 0.0
         self.ends = math.inf  # when the value itself stops working, however fresh it is
         self.holders: set[Holder] = set()
+        self.key: Hashable = None  # under which the store has it, if it has a scope
         self.closed = False
         self.deriving: Future[Material | Refusal] | None = None
-        self._name = name
+        self.name = name
         self._config = config
         self._context = context
         self._scrubber = scrubber
@@ -95,7 +96,7 @@ class Entry:
         except Refusal as refusal:
             fault = refusal
             if self.secret and not self._failing and not self.closed:
-                log.warning("secret %s can't be refreshed: %s", self._name, fault)
+                log.warning("secret %s can't be refreshed: %s", self.name, fault)
             if fault.code not in OUTAGES:
                 self.expires = 0  # deleted or forbidden: somebody wants it out of use
         self._failing = fault is not None
@@ -166,7 +167,7 @@ class Entry:
     def _accept(self, read: Material, made: Material) -> None:
         private = [value for key, value in made.fields.items() if key not in self._config.public]
         secret = Secret(
-            self._name,
+            self.name,
             made.value,
             self._config.shown_source,
             read.version or str(self._changes),

@@ -6,7 +6,7 @@ lasts as long as some holder in that scope does.
 
 import asyncio
 import time
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from concurrent.futures import Future, wait
 from copy import copy
 from functools import partial
@@ -46,7 +46,7 @@ class SecretStore:
         self._clock = clock
         self._own: dict[str, SecretConfig] = {}
         self._shared: dict[str, Entry] = {}
-        self._scoped: dict[tuple[str, Hashable], Entry] = {}
+        self._scoped: dict[Hashable, Entry] = {}
         # Each holder's entries, with the grants from which their scopes were worked out.
         self._held: dict[Holder, dict[str, tuple[object, Entry]]] = {}
         self._closing: list[Future[Any]] = []
@@ -92,6 +92,12 @@ class SecretStore:
         for _, entry in self._held.pop(holder, {}).values():
             self._let_go(holder, entry)
 
+    def withdraw(self, holder: Holder, names: Iterable[str]) -> None:
+        """The holder is no longer granted these. What was its alone is given back."""
+        held = self._held.get(holder, {})
+        for name in held.keys() & names:
+            self._let_go(holder, held.pop(name)[1])
+
     def reconfigure(
         self, configs: Mapping[str, SecretConfig], sections: Mapping[str, Any] | None = None
     ) -> None:
@@ -132,6 +138,7 @@ class SecretStore:
 
         key = (name, (scope_of(config.source, holder), config.scope(holder)))
         entry = self._scoped[key] = self._scoped.get(key) or self._new(name, config, holder)
+        entry.key = key
         entry.holders.add(holder)
         held = self._held.setdefault(holder, {})
         if name in held and held[name][1] is not entry:
@@ -156,13 +163,13 @@ class SecretStore:
     def _let_go(self, holder: Holder, entry: Entry) -> None:
         entry.holders.discard(holder)
         if not entry.holders and not entry.closed:
-            self._scoped = {key: each for key, each in self._scoped.items() if each is not entry}
+            del self._scoped[entry.key]
             self._close(entry)
 
     def _drop(self, named: Callable[[str], bool]) -> None:
         for name in [*filter(named, self._shared)]:
             self._close(self._shared.pop(name))
-        for key in [key for key in self._scoped if named(key[0])]:
+        for key in [key for key, entry in self._scoped.items() if named(entry.name)]:
             self._close(self._scoped.pop(key))
 
     def _close(self, entry: Entry) -> None:

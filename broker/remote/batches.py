@@ -3,18 +3,22 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from copy import copy
+from itertools import accumulate
 
 from broker.remote.line import Unreachable
 from broker.remote.wire import MAX_BATCH
 
+MAX_LINKS = 4 * 2**20  # bytes in one call: agents choose how large their sub-agents' links are
 MAX_CALLS = 8  # at once; what is asked meanwhile goes in the next
 
 
 class Batches[Ask, Answer]:
     """All that is asked in one turn of the loop goes in one call."""
 
-    def __init__(self, send: Callable[[list[Ask]], Awaitable[Sequence[Answer]]]) -> None:
-        self._send = send
+    def __init__(
+        self, send: Callable[[list[Ask]], Awaitable[Sequence[Answer]]], size: Callable[[Ask], int]
+    ) -> None:
+        self._send, self._size = send, size
         self._queue: list[tuple[Ask, asyncio.Future[Answer]]] = []
         self._calls: set[asyncio.Task[None]] = set()
         self._gathering = False
@@ -37,7 +41,9 @@ class Batches[Ask, Answer]:
             self._start()
 
     async def _call(self) -> None:
-        batch, self._queue = self._queue[:MAX_BATCH], self._queue[MAX_BATCH:]
+        sizes = accumulate(self._size(ask) for ask, _ in self._queue[:MAX_BATCH])
+        count = max(1, sum(size <= MAX_LINKS for size in sizes))
+        batch, self._queue = self._queue[:count], self._queue[count:]
         self._gathering = False
         self._start()
         try:

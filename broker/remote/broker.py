@@ -68,6 +68,7 @@ class RemoteBroker:
         self._leasing.start(self._chores)
         self._chores.every(TICK, self._room.look, self.secrets.refresh_due)
         self._chores.every(2 * TICK, self._room.tidy, self._write_counts)
+        self._chores.every(60, self._forget_expired)
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -143,6 +144,9 @@ class RemoteBroker:
 
     async def _write_counts(self) -> None:
         self._recorders.write_counts()
+
+    async def _forget_expired(self) -> None:
+        self._line.seats.forget_expired(self._clock())
 
     async def _ship(self, shipment: Shipment) -> Receipt:
         try:

@@ -187,7 +187,10 @@ class Contact:
             for line in self._line.lines(f"{ROOT}/news?every={every}", 2 * every + 2, opened):
                 if self._closed:
                     return
-                loop.call_soon_threadsafe(self._hear, asked, News.model_validate_json(line))
+                loop.call_soon_threadsafe(self._hear, asked, news := News.model_validate_json(line))
+                # Clocks drift apart, and on one stream that adds up until all news looks stale.
+                if abs(uptime() - asked - news.at) > max(1, self.terms.offline / 10):
+                    return
 
     def _hear(self, asked: float, news: News) -> None:
         if self._closed:

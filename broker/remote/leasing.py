@@ -32,7 +32,7 @@ class Leasing:
         self._seats = seats
         self._steady = Allowances(clock, RESERVE)
         self._paced = Allowances(clock)
-        self._batches = Batches(self._send)
+        self._batches = Batches(self._send, lambda ask: ask[1].chain.size)
         self._serials = count(1)
         self._away: tuple[float, str] | None = None  # until when that is believed, and why
         self._errands: set[asyncio.Task[None]] = set()

@@ -134,7 +134,9 @@ class Line:
             if answer.length or answer.read(1):
                 raise http.client.IncompleteRead(b"")
             with self._lock:
-                if connection.sock and len(idle := self._idle.setdefault(key, [])) < MAX_IDLE:
+                # A replica that is cut off from its stores still answers, and would be asked again.
+                sound = connection.sock and answer.status < 500
+                if sound and len(idle := self._idle.setdefault(key, [])) < MAX_IDLE:
                     idle.append((time.monotonic(), connection))
                     connection = None
         except (OSError, http.client.HTTPException) as error:

@@ -1,7 +1,6 @@
 """The chains that the broker has bound to this process, and how each is named to it."""
 
 import threading
-import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -40,10 +39,6 @@ class Seats:
             if seat is None or not seat.users:
                 seat = self._by_link[last][0] if last in self._by_link else Seat()
                 seat.users += 1
-            for old, (link, expiry) in list(seat.bindings.items()):
-                if expiry + GRACE < time.time():
-                    del seat.bindings[old]
-                    self._by_link.pop(link, None)
             seat.bindings[binding.id] = last, chain.expires_at
             seat.agents.add(chain.path)
             self._by_link[last] = seat, binding.id
@@ -67,6 +62,15 @@ class Seats:
         if not live:
             raise not_bound()
         return Ref(binding=max(live)[1])
+
+    def forget_expired(self, now: float) -> None:
+        """Renewals leave them, and so does an agent that ends while it is being bound."""
+        with self._lock:
+            for seat in {seat for seat, _ in self._by_link.values()}:
+                for old, (link, expiry) in list(seat.bindings.items()):
+                    if expiry + GRACE < now:
+                        del seat.bindings[old]
+                        self._by_link.pop(link, None)
 
     def leave(self, seat: Seat) -> list[str]:
         """Returns the bindings that nobody needs any more."""

@@ -58,7 +58,7 @@ class RemoteSecrets(SecretStore):
         self._purses: dict[Holder | None, _Purse] = {}
         self._secrets: dict[tuple[str, Value], Secret] = {}  # so that holders share one object
         self._users = Counter[tuple[str, Value]]()
-        self._batches = Batches(self._send)
+        self._batches = Batches(self._send, lambda want: want.chain.size)
         self._parting: set[asyncio.Task[None]] = set()
 
     def cached(self, name: str, holder: Holder | None = None) -> Secret | None:
@@ -215,6 +215,6 @@ def _secret(name: str, value: Value, config: SecretConfig) -> Secret:
         value.version,
         fields={key: text for key, text, _ in value.fields},
         hidden=[text for _, text, hidden in value.fields if hidden],
-        hosts=value.hosts,
+        hosts=None if value.hosts == config.hosts else value.hosts,
         slot=object() if config.is_scoped else None,
     )

@@ -63,8 +63,8 @@ class Charter(Reply):
     name: str
     strict: bool
     project: str
-    runs: list[str]
-    """The agents that it may run. `sections` has their ancestors too."""
+    runs: dict[str, str]
+    """The agents that it may run, each with a stamp of its rights. `sections` has ancestors too."""
     sections: dict[str, Any]
     """As in `exeat.yaml`, less every source and path."""
     certificates: dict[str, str]
@@ -107,6 +107,8 @@ class Asking(Model):
     agent: Name
     task: Annotated[str, Field(max_length=256)] | None = None
     until: Annotated[int, Field(ge=0, lt=2**37)] | None = None
+    stamp: Id | None = None
+    """The agent's, in the asker's charter."""
     follows: Id | None = None
     """The binding that this renews, whose launcher it keeps."""
     vacancy: tuple[Name, Id] | None = None
@@ -151,6 +153,10 @@ class Ref(Model):
 
     binding: Id
     more: Links = ()
+
+    @property
+    def size(self) -> int:
+        return sum(map(len, self.more))
 
 
 class Unbinding(Model):
@@ -205,7 +211,8 @@ class Value(Reply):
     """Each with whether it is scrubbed from replies."""
     source: str
     version: str
-    hosts: tuple[str, ...] | None
+    hosts: tuple[str, ...]
+    """Where alone it may go, whatever the sidecar's charter says."""
 
 
 class Given(Reply):

@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ from exeat.config import Config
 from exeat.config.model import VERSION, ConfigFile
 from exeat.fleet.link import line_to, with_environment
 from exeat.trust import require_trusted
-from policies.errors import ExeatError
+from policies.errors import ExeatError, Refusal
 
 OWN = ("gateway", "kubernetes", "sandboxes")  # sections that are about this machine alone
 _OF_THE_FILE = ("project", "path", "named", "digest", "warnings", "broker", "catalogue")
@@ -28,6 +28,8 @@ class Joined(Config):
     own: Config
     """This machine's, from which the next is made."""
     charter: Charter
+    setbacks: dict[str, tuple[float, Refusal]] = field(default_factory=dict, compare=False)
+    """By agent: until when the broker is believed unable to bind it, and why."""
 
 
 def joined(config: Config, home: Path) -> Joined:

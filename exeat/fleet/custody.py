@@ -4,6 +4,7 @@ import asyncio
 import math
 import os
 import time
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -12,7 +13,7 @@ from broker.remote.secrets import IDLE_REFRESH
 from broker.remote.wire import Fault, Given, Value, Want
 from broker.revocations import Revoked
 from broker.webhook import Notifier
-from exeat.fleet.bindings import Claimed
+from exeat.fleet.claims import Claimed
 from exeat.fleet.shelf import PaperShelf
 from exeat.service.principal import Principal
 from exeat.service.service import Service
@@ -20,11 +21,14 @@ from policies.errors import Code, Refusal
 from sidecar import errands
 from sidecar.caller import holder_of
 from sidecar.dialler import Dialler
+from tokenizer.config import SecretConfig
 from tokenizer.context import Holder
+from tokenizer.descriptions import is_plain
 from tokenizer.secret import Secret, unavailable
 from tokenizer.store import SecretStore
 
 MAX_HOLDERS = 100_000  # of secrets that each agent has to itself, on one replica
+MAX_EACH = 25_000  # of them for one identity, so that it can't leave others none
 
 
 @dataclass(slots=True)
@@ -47,6 +51,7 @@ class Custody:
         self.notifier = Notifier(self.store, time.time)
         self._service = service
         self._tenants: dict[tuple[str, str], _Tenant] = {}
+        self._counts = Counter[str]()  # of tenants, by identity
         self._dialler: Dialler | None = None
         service.on_reload.append(self._reconfigure)
 
@@ -84,39 +89,44 @@ class Custody:
                 return Given(fault=Fault.of(claimed))
             proxy = self._service.config.upstream.proxy
             # Whoever dials for an agent needs the corporate proxy's login, though no chain has it.
-            chain = claimed.chain
-            login = proxy and name == proxy.credentials and who.may_run(chain.path, chain.issuer)
+            login = proxy and name == proxy.credentials and who.runs.roots != frozenset()
             if not login and name not in claimed.good().secrets:
                 reason = f"{claimed.chain.path} is not granted the secret {name}"
                 raise Refusal(Code.PLACEHOLDER_MISUSE, reason)
             config = self.store.configs.get(name)
             scoped = config and config.is_scoped and not login
-            holder = self._holder((who.id, want.holder), claimed.chain) if scoped else None
+            holder = self._holder((who.id, want.holder), claimed) if scoped else None
             secret = await self.store.get(name, holder)
             lifetime = self.store.lifetime(name, holder)
-            return Given(value=_value(secret), lifetime=lifetime if lifetime < math.inf else None)
+            value = _value(secret, self.store.configs[name])
+            return Given(value=value, lifetime=lifetime if lifetime < math.inf else None)
         except Refusal as refusal:
             return Given(fault=Fault.of(refusal))
 
-    def _holder(self, key: tuple[str, str], chain: Chain) -> Holder:
-        tenant = self._tenants.get(key)
+    def _holder(self, key: tuple[str, str], claimed: Claimed) -> Holder:
+        tenant, chain = self._tenants.get(key), claimed.chain
         if tenant and _agent(tenant.chain) != _agent(chain):
             self._evict(key)
             tenant = None
         if tenant is None:
-            if len(self._tenants) >= MAX_HOLDERS:
-                raise unavailable(f"this replica holds secrets for {MAX_HOLDERS:,} agents already")
+            if len(self._tenants) >= MAX_HOLDERS or self._counts[key[0]] >= MAX_EACH:
+                raise unavailable("this replica holds secrets for as many agents as it may")
+            self._counts[key[0]] += 1
             # Named after its sidecar, so that no other can share its leases by choosing a name.
             tenant = self._tenants[key] = _Tenant(holder_of(chain, " ".join(key)), chain, 0)
-        elif tenant.chain.id != chain.id:
-            renewed = holder_of(chain, tenant.holder.sandbox)
-            tenant.holder.grants, tenant.holder.secrets = renewed.grants, renewed.secrets
+        if (holder := tenant.holder).grants != claimed.grants:
+            # Its sidecar has the value, so a lease that is no longer granted must end.
+            self.store.withdraw(holder, holder.secrets - claimed.secrets)
+            holder.grants, holder.secrets = claimed.grants, claimed.secrets
         tenant.chain, tenant.asked = chain, time.time()
-        return tenant.holder
+        return holder
 
     def _evict(self, key: tuple[str, str]) -> None:
         if tenant := self._tenants.pop(key, None):
             self.store.release(tenant.holder)
+            self._counts[key[0]] -= 1
+            if not self._counts[key[0]]:
+                del self._counts[key[0]]
 
     def _reconfigure(self) -> None:
         self.store.reconfigure(self._service.config.secrets, self._service.config.sections)
@@ -132,11 +142,13 @@ def _agent(chain: Chain) -> tuple[str, str, str]:
     return chain.issuer, chain.path, chain.assigned
 
 
-def _value(secret: Secret) -> Value:
+def _value(secret: Secret, config: SecretConfig) -> Value:
+    fields = {} if is_plain(config) else secret.reveal_fields()
     return Value(
         value=secret.reveal(),
-        fields=tuple((name, *field) for name, field in secret.reveal_fields().items()),
+        fields=tuple((name, *field) for name, field in fields.items()),
         source=secret.source,
         version=secret.version,
-        hosts=secret.hosts,
+        # A sidecar that has yet to hear of a change must not send a new value to the old hosts.
+        hosts=config.hosts if secret.hosts is None else secret.hosts,
     )

@@ -1,6 +1,7 @@
 """What the broker tells one sidecar identity of its configuration."""
 
 import hashlib
+import json
 from pathlib import Path
 from typing import Any
 
@@ -23,13 +24,9 @@ _WHOLE = ("limits", "profiles", "isolation", "prices")
 class Edition:
     """One configuration under one policy. `name` is the same on replicas that agree on both."""
 
-    def __init__(self, config: Config, rules: Rules) -> None:
-        self.config, self.rules = config, rules
-        proxy = config.upstream.proxy
-        files = {"upstream": config.upstream.ca_file, "opa": config.policy.opa_ca_file}
-        files["proxy"] = proxy.ca_file if proxy else None
-        self._certificates = {name: _certificates(path) for name, path in files.items() if path}
-        whole = repr((config.digest, self._certificates, rules.model_dump_json()))
+    def __init__(self, config: Config, rules: Rules, certificates: dict[str, str]) -> None:
+        self.config, self.rules, self.certificates = config, rules, certificates
+        whole = repr((config.digest, certificates, rules.model_dump_json()))
         self.name = hashlib.sha256(whole.encode()).hexdigest()[:16]
 
     def charter(self, who: Principal) -> Charter:
@@ -57,9 +54,9 @@ class Edition:
             name=who.name,
             strict=config.service.strict,
             project=config.project,
-            runs=runs,
+            runs={name: stamp_of(config, name) for name in runs},
             sections=sections,
-            certificates=self._certificates,
+            certificates=self.certificates,
             rules=self.rules.within(who.runs.roots).model_dump(mode="json"),
         )
 
@@ -82,9 +79,17 @@ class Editions:
     def current(self) -> Edition:
         """It may read files."""
         config, rules, latest = self._service.config, in_force(self._service), self._latest
-        if latest is None or latest.config is not config or latest.rules is not rules:
-            latest = self._latest = Edition(config, rules)
+        if latest is None or latest.config is not config:
+            latest = self._latest = Edition(config, rules, _certificates_of(config))
+        elif latest.rules is not rules:  # a file that has gone since must not hold up a revision
+            latest = self._latest = Edition(config, rules, latest.certificates)
         return latest
+
+
+def stamp_of(config: Config, agent: str) -> str:
+    """Of all that its chain is made from."""
+    above = [(name, _written(config.agents[name])) for name in lineage(config.agents, agent)]
+    return hashlib.sha256(json.dumps(above, sort_keys=True).encode()).hexdigest()[:16]
 
 
 def _written(section: object, **choice: Any) -> Any:
@@ -96,6 +101,13 @@ def _written(section: object, **choice: Any) -> Any:
     if isinstance(section, list | tuple):
         return [*map(_written, section)]
     return to_jsonable_python(section)
+
+
+def _certificates_of(config: Config) -> dict[str, str]:
+    proxy = config.upstream.proxy
+    files = {"upstream": config.upstream.ca_file, "opa": config.policy.opa_ca_file}
+    files["proxy"] = proxy.ca_file if proxy else None
+    return {name: _certificates(path) for name, path in files.items() if path}
 
 
 def _certificates(path: Path) -> str:

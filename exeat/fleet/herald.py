@@ -11,14 +11,16 @@ from broker.remote.wire import News
 from broker.revocations import Revocation
 from broker.scope import Scope
 from broker.stores.interface import REVOCATIONS, Message
-from exeat.fleet.bindings import Bindings
+from exeat.fleet.claims import Claims
 from exeat.fleet.drafting import Editions
 from exeat.service.errors import Unavailable
+from exeat.service.revisions import Rulebook
 from exeat.service.service import Service
-from policies.errors import ExeatError
+from policies.errors import ExeatError, Refusal
 
 POLL = 0.25  # seconds between reads, in case a hint is lost
 STALE = 2.0  # a replica that has read nothing for so long hangs up, so that another is tried
+POLICY_POLL = 1.0  # seconds between reads of which revisions are in force
 RECALLS = "recalls"  # a topic: somebody waits for blocks, as {"account": [issuer, project, path]}
 RECALL_EVERY = 0.25  # seconds, for each account
 
@@ -42,6 +44,7 @@ class Herald:
         self._hinted = asyncio.Event()
         self._thread = ThreadPoolExecutor(1, "herald")  # so that a revocation waits in no queue
         self._read_at = -STALE  # when the last read that succeeded began
+        self._policy_read_at = -POLICY_POLL
         self._version = self._edition = ""
         self._revocations: list[Revocation] = []
         self._recalled: dict[Account, float] = {}
@@ -118,10 +121,16 @@ class Herald:
         self._newcomers.clear()
 
     def _read(self) -> tuple[str, list[Revocation], str]:
-        version, listed, _ = self._service.part(Bindings).revocations()
+        version, listed, _ = self._service.part(Claims).revocations()
         try:
+            # They are in another store, from which this replica alone may be cut off.
+            if (now := time.monotonic()) >= self._policy_read_at + POLICY_POLL:
+                self._service.part(Rulebook).follow_pushes()
+                self._policy_read_at = now
             return version, listed, self._service.part(Editions).current().name
-        except ExeatError:  # a file that can't be read must not hold up a revocation
+        except ExeatError as error:  # a file that can't be read must not hold up a revocation
+            if isinstance(error, Refusal) and error.code.status == 503:
+                raise
             return version, listed, self._edition
 
     def _with_revocations(self, news: News, runs: Scope) -> News:

@@ -6,7 +6,6 @@ from pathlib import Path
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from broker import keys
-from broker.config import lineage
 from broker.keyfiles import read_private_key, read_unverified_links
 from broker.minting import Held, add_task
 from broker.remote.line import Line
@@ -22,6 +21,7 @@ from exeat.terminal import note
 from policies.errors import ExeatError, Refusal
 
 REUSE = 0.4  # of a chain's life; a session renews at a half
+BELIEVED = 0.5  # seconds for which a broker that could not bind an agent is not asked again
 RECHECK = 30  # seconds between asking whether a chain file is still trusted
 
 
@@ -31,7 +31,7 @@ def at_broker(
     config = joined(config, state_home())
     if chain:
         return Presented(config, chain, key, task)
-    who, runs = f"the broker lets {config.charter.name} run", config.charter.runs
+    who, runs = f"the broker lets {config.charter.name} run", [*config.charter.runs]
     if not runs:
         raise ExeatError(f"{who} no agent", "add it under `identities:` in the broker's exeat.yaml")
     if agent is None and len(runs) > 1:
@@ -52,7 +52,7 @@ class Bound(Identity):
         self._seat: Seat | None = None
         self._held: Held | None = None
         self._binding: Binding | None = None
-        self._made_of: object = None
+        self._stamp = ""
         self._reuse_until = 0.0
 
     @property
@@ -61,10 +61,9 @@ class Bound(Identity):
 
     def hold(self, config: Config, home: Path, now: float | None = None) -> Held:
         now, config = time.time() if now is None else now, joined(config, home)
-        if self._name not in config.charter.runs:
+        if (stamp := config.charter.runs.get(self._name)) is None:
             raise ExeatError(f"the broker does not let {config.charter.name} run {self._name}")
-        made_of = [(name, config.agents[name]) for name in lineage(config.agents, self._name)]
-        held, unchanged = self._held, made_of == self._made_of and self._seat and self._seat.users
+        held, unchanged = self._held, stamp == self._stamp and self._seat and self._seat.users
         if held and unchanged and (self.once or now < self._reuse_until):
             return held
         key, line = Ed25519PrivateKey.generate(), line_to(config)
@@ -75,17 +74,31 @@ class Bound(Identity):
             agent=self._name,
             task=self.task,
             until=held.chain.expires_at if held and self.once else None,
+            stamp=stamp,
             follows=self._binding.id if self._binding else None,
             vacancy=None if self._binding else self._vacancy,
         )
-        with explaining(line):
-            binding = line.call("POST", f"{ROOT}/bindings", Binding, asking)
+        binding = _bind(config, line, asking)
         held = Held(binding.chain(now), key)
         self._seat = line.seats.take(self._seat, binding, held.chain)
-        self._held, self._binding, self._made_of = held, binding, made_of
+        self._held, self._binding, self._stamp = held, binding, stamp
         self._reuse_until = now + REUSE * (held.chain.expires_at - now)
         self.launched_by = binding.launched_by or None
         return held
+
+
+def _bind(config: Joined, line: Line, asking: Asking) -> Binding:
+    """After one has waited in vain the rest fail at once, or a reload would wait for each."""
+    until, setback = config.setbacks.get(asking.agent, (0.0, None))
+    if setback and time.monotonic() < until:
+        raise Refusal(setback.code, setback.reason, setback.hint)
+    try:
+        with explaining(line):
+            return line.call("POST", f"{ROOT}/bindings", Binding, asking)
+    except Refusal as refusal:
+        if refusal.code.status == 503:
+            config.setbacks[asking.agent] = time.monotonic() + BELIEVED, refusal
+        raise
 
 
 class Presented(Identity):

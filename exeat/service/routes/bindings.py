@@ -8,6 +8,7 @@ from broker.chains import LOCAL_ISSUER
 from broker.remote.wire import ROOT, Asking, Binding, Presenting, Ref, Unbinding
 from exeat.config.access import Role
 from exeat.fleet.bindings import Bindings
+from exeat.fleet.claims import Claims
 from exeat.fleet.vacancies import KIND, Order, Outcome, Vacancies, Waiting, Wish
 from exeat.service.errors import Forbidden
 from exeat.service.principal import Principal
@@ -42,7 +43,7 @@ def present(service: Service, who: Principal, body: Presenting) -> Binding:
 @route("POST", f"{ROOT}/standings", to=SIDECARS, max_body=CHAIN_BODY)
 def standing(service: Service, who: Principal, body: Ref) -> None:
     """Refuses unless a bound chain is still good. A revocation is left to the news."""
-    service.part(Bindings).claims_of(who, revocations=False)(body).good()
+    service.part(Claims).of(who, revocations=False)(body).good()
 
 
 @route("POST", f"{ROOT}/unbindings", to=SIDECARS)
@@ -107,4 +108,5 @@ async def order(service: Service, who: Principal, body: Wish) -> str:
 
 @chore(every=60, only="broker")
 def forget_unused(service: Service) -> None:
-    service.part(Bindings).forget_unused()
+    service.part(Bindings).forget_paid()
+    service.part(Claims).forget_unused()

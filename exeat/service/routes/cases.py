@@ -6,7 +6,7 @@ import time
 from broker.approvals import Answer, Case
 from broker.interface import Context, Petition
 from broker.remote.wire import Answered, Filing, Holding, Id
-from exeat.fleet.bindings import Bindings
+from exeat.fleet.claims import Claims
 from exeat.fleet.custody import Custody
 from exeat.service.principal import Principal
 from exeat.service.routes.joining import WRITER, require_writer
@@ -23,7 +23,7 @@ async def file(service: Service, who: Principal, writer: Id, body: Filing) -> An
 
     def store() -> tuple[Case, Answer | None]:
         require_writer(service, who, writer)
-        claimed = service.part(Bindings).claims_of(who)(body.chain).good()
+        claimed = service.part(Claims).of(who)(body.chain).good()
         context = Context(claimed.chain, body.sandbox, claimed.launched_by or who.name, "", "")
         told = {name: value for name, value in body if name not in ("chain", "id", "sandbox")}
         case = Case.of(Petition(context, **told), body.id, writer, time.time(), config.timeout)

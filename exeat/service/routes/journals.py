@@ -5,6 +5,7 @@ import logging
 from broker.proof.intake import receive
 from broker.proof.shipment import Receipt, Rejected, Shipment
 from broker.records import MAX_LINE
+from exeat.fleet.launchers import check_launchers
 from exeat.service.errors import Conflict
 from exeat.service.principal import Principal
 from exeat.service.routing import SIDECARS, route
@@ -22,6 +23,7 @@ def ship(service: Service, who: Principal, body: Shipment) -> Receipt:
         if writer is None or writer.identity != who.id:
             raise Conflict("this identity did not register that writer")
     try:
+        check_launchers(service.archive, who, body.lines)
         return receive(service.archive, who.id, body)
     except Rejected as error:
         service.metrics.add("journal_rejections_total", "Shipments refused for good.")

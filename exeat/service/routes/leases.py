@@ -3,11 +3,11 @@
 from dataclasses import replace
 
 from broker.interface import Balance
-from broker.leases import Claim, Payer, Renewal, Shortfall
+from broker.leases import Claim, Renewal, Shortfall
 from broker.remote.wire import ROOT, Fault, Id, Lease, Leased, Leases, Ref
 from broker.stores.errors import BadClaim, Lapsed
 from broker.stores.interface import Renewed
-from exeat.fleet.bindings import Bindings, Claimed
+from exeat.fleet.claims import Claimed, Claims
 from exeat.fleet.herald import Herald
 from exeat.service.errors import Conflict
 from exeat.service.principal import Principal
@@ -23,7 +23,7 @@ BATCH_BODY = 16 * 2**20
 def renew(service: Service, who: Principal, writer: Id, body: Leases) -> list[Leased]:
     """Report what was spent, and ask for more. A 409 says that every lease is forfeited."""
     require_writer(service, who, writer)
-    claim = service.part(Bindings).claims_of(who)
+    claim = service.part(Claims).of(who)
     answers: dict[int, Leased] = {}
     claimed: dict[int, Claimed] = {}
     for number, lease in enumerate(body.leases):
@@ -40,16 +40,17 @@ def renew(service: Service, who: Principal, writer: Id, body: Leases) -> list[Le
 @route("POST", f"{ROOT}/balances", to=SIDECARS, max_body=BATCH_BODY)
 def balances(service: Service, who: Principal, body: Ref) -> list[Balance]:
     """Each meter of each account on a bound chain."""
-    chain = service.part(Bindings).claims_of(who)(body).good().chain
-    return service.stores.ledger.balances(Payer.of(chain))
+    return service.stores.ledger.balances(service.part(Claims).of(who)(body).good().payer)
 
 
 def _renewal(writer: str, lease: Lease, claimed: Claimed) -> Renewal:
     claims = {meter: Claim(*row) for meter, row in lease.claims.items()}
+    if "requests" in claims:  # or it could take its ancestors' rates for years ahead
+        claims["requests"] = replace(claims["requests"], queues=False)
     if claimed.fault:  # what it has spent is still charged
         claims = {meter: replace(claim, take=0, want=0) for meter, claim in claims.items()}
     name = f"{writer}-{lease.id[:32]}"
-    return Renewal(name, Payer.of(claimed.chain), lease.hour, claims, lease.last, lease.serial)
+    return Renewal(name, claimed.payer, lease.hour, claims, lease.last, lease.serial)
 
 
 def _answer(service: Service, lease: Lease, claimed: Claimed, renewed: Renewed) -> Leased:
