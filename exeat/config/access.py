@@ -1,5 +1,6 @@
 """Teams, who has which role in them, and which sidecars may run as which agent."""
 
+import re
 from collections.abc import Iterator, Mapping
 from enum import StrEnum
 from fnmatch import fnmatchcase
@@ -65,6 +66,8 @@ class RoleBinding(Model):
     def _names_somebody(self) -> Self:
         if not (self.users or self.groups):
             raise ValueError("a role needs users or groups")
+        if any(user.count("@") > 1 and re.search(r"[\s,;]", user) for user in self.users):
+            raise ValueError("write several users as a list: [one@example.com, two@example.com]")
         return self
 
 

@@ -11,6 +11,7 @@ from aiohttp import web
 from cryptography.hazmat.primitives.asymmetric import rsa
 
 from exeat.cli import login
+from exeat.config.access import RoleBinding
 from exeat.office import signing_in
 from exeat.service import oidc, sessions
 from exeat.service.credentials import Credentials
@@ -104,6 +105,11 @@ def test_a_token_that_is_wrong_in_one_way_is_refused(fleet, provider, wrong):
 @pytest.mark.parametrize("subject", ["Ops@example.com", "oidc:u-8@corp"])
 def test_a_subject_passes_for_nobody_else(fleet, provider, subject):
     assert fleet.ask("GET", "/v1/me", provider.token(sub=subject, email=None)).status == 403
+
+
+def test_two_addresses_in_one_text_are_not_taken_for_one_user():
+    with pytest.raises(ValueError, match="as a list"):
+        RoleBinding(role="admin", teams="*", users="ops@example.com, approver@example.com")
 
 
 @pytest.mark.parametrize("left", [[], [ROLES[0] | {"teams": "web"}]], ids=["none", "fewer"])
