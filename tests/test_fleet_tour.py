@@ -98,6 +98,7 @@ def test_make_fleet_and_the_tour(tmp_path):
             assert "code" in json.loads(refused)
             assert REAL in gateway
             assert "builder" in books and "DELETE" in books and "builder" in revoked
+            wait_until(lambda: "vm-7" in shell("exeat audit"), "the gateway's record", 60)
             fleet, vault = Path(folder), re.search(r"Vault +(http\S+),", output.read_text())[1]
             assert vault_status(fleet, vault, "GET", "secret/data/agents/sample") == 200
             assert vault_status(fleet, vault, "DELETE", "secret/data/agents/sample") == 403

@@ -260,6 +260,19 @@ def test_pruning_waits_for_a_collector(machine):
     assert machine.collector.paths == ["/a", "/b"]
 
 
+def test_pruning_trusts_no_cursor_of_an_earlier_index(machine):
+    later = Scribe(machine.stores.archive)
+    for path in PATHS:
+        later.request(path=path)
+    machine.forward()
+    machine.requests("/unsent")  # which a rebuild numbers below the cursor
+    machine.scribe.close()
+    machine.log.discard()
+    assert "Held back 1 segment" in machine.exeat("audit prune", "--older-than", "0s")[1]
+    machine.forward()
+    assert "/unsent" in machine.collector.paths
+
+
 def test_pruning_waits_for_no_removed_collector_nor_for_other_projects_records(machine):
     machine.forward()
     machine.requests("/theirs", project="other")
