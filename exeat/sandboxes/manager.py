@@ -62,6 +62,10 @@ class Manager:
     async def get(self, name: str) -> SandboxInfo:
         return self._roster.find(name).info()
 
+    def touch(self, name: str) -> None:
+        """It is in use, so it is not to be reaped as idle."""
+        self._roster.find(name).record.used_at = time.time()
+
     async def list(self) -> tuple[SandboxInfo, ...]:
         """Oldest first."""
         infos = (box.info() for box in self._roster.boxes.values())

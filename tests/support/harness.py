@@ -18,7 +18,7 @@ from tests.support.serve import Project
 
 
 class Managed(Project):
-    """While it is entered, this process has the project's environment."""
+    """While it is entered, this process has the project's environment, as a harness would."""
 
     def __enter__(self):
         self._stack = ExitStack()

@@ -79,6 +79,7 @@ async def _received(
 ) -> AsyncIterator[bytes]:
     try:
         while chunk := await asyncio.wait_for(request.content.readany(), BODY_SECONDS):
+            service.manager.touch(identifier)
             yield chunk
     except (TimeoutError, web.RequestPayloadError):
         raise BadRequest(f"the body was cut short, or paused for {BODY_SECONDS}s") from None

@@ -67,6 +67,7 @@ async def create(service: Keeper, who: Principal, body: Wish) -> Obtained:
         if not (is_own and access.may_see(who, info)):
             raise Conflict("that name or key is somebody else's", "choose another")
         info = await service.find(who, info.id, access.may_use)
+        service.manager.touch(info.id)
         if body.profile not in (None, info.profile):
             reason = f"the sandbox {info.name} exists, and has another profile than {body.profile}"
             raise Conflict(reason, "remove it, or leave out the profile")

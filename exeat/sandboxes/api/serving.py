@@ -128,5 +128,9 @@ async def _keep_fresh(certificate: Certificate, station: Station) -> None:
 
 
 def _explain(error: Exception) -> ExeatError | None:
+    if not isinstance(error, ExeatError):
+        return None
+    if "is not set [env:" in error.reason:  # exporting it, which is the usual hint, is not enough
+        error.hint = "export it, and restart the manager with `exeat sandbox serve --stop`"
     kind = _ON_THE_WIRE.get(type(error))
-    return kind(error.reason, error.hint) if kind and isinstance(error, ExeatError) else None
+    return kind(error.reason, error.hint) if kind else None

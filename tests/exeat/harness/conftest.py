@@ -16,7 +16,9 @@ def project(tmp_path_factory):
             "agents": {
                 "lead": {"allow": [rule]},
                 "reviewer": {"parent": "lead", "allow": [rule | {"methods": ["GET"]}]},
+                "keyless": {"allow": [rule], "secrets": ["unset"]},
             },
+            "secrets": {"unset": {"source": "env:UNSET", "env": "KEY", "hosts": [rule["host"]]}},
             "profiles": {"other": {"version": 1}},
             "sandboxes": {"max_transfer": "20MB"},
             "upstream": {"ca_file": ca.file, "hosts": {"api.test": "127.0.0.1"}},

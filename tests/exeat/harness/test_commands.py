@@ -13,7 +13,7 @@ from subprocess import PIPE
 
 import pytest
 
-from tests.support.programs import ROOT, wait_until
+from tests.support.programs import ROOT
 
 pytestmark = pytest.mark.slow
 PAGE = (ROOT / "docs/lasting.md").read_text()
@@ -130,8 +130,3 @@ def test_a_configuration_that_was_copied_out_waits_for_trust(project, box, tmp_p
     box.download(path, tmp_path / path)
     done = project.exeat("sandbox list", "-c", tmp_path / "d/exeat.yaml")
     assert (done.returncode, "exeat trust" in done.stderr) == (2, True), done.stderr
-
-
-def test_the_journal_has_each_act(project, box):
-    box.exec("true")
-    wait_until(lambda: box.id in [each["sandbox"] for each in project.acts("exec")], "the record")

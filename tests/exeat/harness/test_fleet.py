@@ -235,6 +235,7 @@ def test_the_broker_acts_for_a_person_at_its_hosts(host):
         wish = {"name": "seen", "agent": "lead"}
         made = fleet.ask("POST", "/v1/hosts/any-host/sandboxes", host.owner, wish).json
         ours, other, down = fleet.ask("GET", "/v1/hosts", host.owner).json
+    host.site.change(sandboxes={"hosts": {"any-host": place}})
     assert (made["owner"], ours["sandboxes"][0]["id"]) == ("token:owner", made["id"])
     assert (ours["agents"], ours["profiles"]) == (["lead", "reviewer"], [])
     assert "did not take the broker's pass" in other["problem"]  # it was made for another host
@@ -246,6 +247,13 @@ def test_the_broker_acts_for_a_person_at_its_hosts(host):
         ("POST", f"{path}/resume", None),
         ("POST", f"{path}/hibernate", None),
     ]
+    assert [fleet.ask(how, to, host.stranger, it).status for how, to, it in acts] == [
+        403,
+        *[404] * 3,
+    ]
+    assert fleet.ask("POST", "/v1/hosts/any-host/sandboxes", host.stranger, wish).status == 403
+    theirs = fleet.ask("GET", "/v1/hosts", host.stranger).json[0]
+    assert (theirs["problem"], theirs["sandboxes"], theirs["agents"]) == (None, [], ["payroll"])
     for token, status in ((host.colleague, 404), (host.owner, 200)):
         assert {fleet.ask(how, where, token, body).status for how, where, body in acts} == {status}
     box = host.sandbox(host.owner, "seen")

@@ -91,8 +91,10 @@ def test_only_a_sandbox_that_nothing_could_find_again_is_removed(project):
     with named, keyed, project.sandbox() as nameless, keyed.fork() as fork:
         assert {nameless.name, fork.name} < {*project.names()}
     assert sorted(project.names()) == sorted([keyed.name, "kept"])
+    used_at = keyed.info().used_at
     again = [project.sandbox("kept", agent="lead"), project.sandbox(key="chat/1 é")]
     assert [(it.id, it.created) for it in again] == [(named.id, False), (keyed.id, False)]
+    assert keyed.info().used_at > used_at
     assert [each.agent for each in named.info().agents] == ["lead"]
     with pytest.raises(exeat.Conflict, match="another profile"):
         project.sandbox("kept", profile="other")
@@ -135,6 +137,7 @@ def test_each_mistake_has_its_own_error(project, box):
         (exeat.NotFound, "has no 'absent'", lambda: box.read_text("absent")),
         (exeat.NotFound, "not attached", lambda: box.exec("true", agent="reviewer")),
         (exeat.OverLimit, "more than 20", lambda: box.write("big", bytes(30_000_000))),
+        (exeat.ExeatError, "serve --stop", lambda: project.sandbox(agent="keyless")),
         (exeat.ExeatError, "did you mean lead", lambda: project.sandbox(agent="leed")),
         (exeat.ExeatError, "outside the workspace", lambda: box.write("../x", "")),
         (exeat.ExeatError, "symbolic link", lambda: box.read_text("link")),
