@@ -77,6 +77,7 @@ class Running:
             placeholders=placeholders,
         )
         try:
+            self._site.keep_apart(session)
             await self.warden.open(agent, session.caller)
             self._require_alive()
             session.enter(self._door)

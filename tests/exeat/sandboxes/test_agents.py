@@ -10,7 +10,7 @@ from policies.errors import Code, ExeatError, Refusal
 from tests.support.ca import Ca
 from tests.support.fleet import InProcess
 from tests.support.lasting import BY, Yard, host_processes, until
-from tests.support.upstream import Upstream
+from tests.support.upstream import Upstream, reply
 
 pytestmark = pytest.mark.slow
 TOKEN = "ghp_R3alR3alT0kenT0ken9x8y7z6w5v4u3t2s1Q"
@@ -113,6 +113,18 @@ async def test_placeholders_outlast_hibernation_and_a_fork_gets_its_own(yard, ap
     files = [path for path in yard.top.rglob("*") if path.is_file()]
     assert len(files) > 6
     assert not any(TOKEN.encode() in path.read_bytes() for path in files)
+
+
+async def test_no_sandbox_can_test_guesses_at_anothers_short_secret(yard, api):
+    config = yard.project.config
+    (file := yard.project.folder / "short").write_text("hunter2-x")
+    secret = config["secrets"]["token"] | {"source": f"file:{file}"}
+    await yard.reload(config | {"secrets": {"token": secret}})
+    await yard.create("holder", agent="coder")
+    await yard.create("guesser", agent="reviewer")
+    api.answer = reply(guesses := "hunter1-x hunter2-x")
+    assert "hunter2-x" not in await yard.out("holder", f"curl -sf {api.url}")
+    assert await yard.out("guesser", f"curl -sf {api.url}") == guesses
 
 
 async def test_floors_unknown_and_revoked_agents(yard):
