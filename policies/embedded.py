@@ -59,6 +59,8 @@ class Embedded:
         except Refusal:
             self._restart()
             raise
+        except (ValueError, TypeError, KeyError):
+            raise Refusal(Code.POLICY_FAILED, "the policy's answer is not one of OPA's") from None
         return rules
 
     def _restart(self) -> None:

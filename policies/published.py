@@ -16,7 +16,7 @@ from policies.bundles import Bundle
 from policies.config import PolicyConfig, Source
 from policies.disk import Disk
 from policies.embedded import Embedded
-from policies.errors import Code, ExeatError, Refusal
+from policies.errors import Code, Refusal
 from policies.org import Asker, OrgPolicy
 from policies.policy import Policy
 from policies.questions import Decision, Question
@@ -104,7 +104,7 @@ class _Layered(Team):
         try:
             bundle = Bundle.unpack(layer.archive, f"revision {layer.number}")
             return OrgPolicy(Embedded(bundle, self._cache, self._config.timeout), bundle)
-        except ExeatError as error:
+        except Exception as error:  # its Wasm can make a host function raise anything
             self.warnings.append(f"agents under revision {layer.number} are refused: {error}")
             return None
 
