@@ -239,6 +239,7 @@ class Cluster(ExitStack):
             *(f"--data-dir={self.folder}/etcd", "--unsafe-no-fsync"),
             *(f"--{it}-client-urls=http://127.0.0.1:2379" for it in ("listen", "advertise")),
             "--listen-peer-urls=http://127.0.0.1:2380",
+            *("--heartbeat-interval=10", "--election-timeout=100"),  # it has only itself to elect
         )
         server = self._spawn(
             "kube-apiserver",
@@ -246,6 +247,7 @@ class Cluster(ExitStack):
             *("--secure-port=443", f"--advertise-address={NODE}", "--allow-privileged"),
             *(f"--tls-cert-file={certificate}", f"--tls-private-key-file={key}"),
             *(f"--token-auth-file={tokens}", "--authorization-mode=RBAC"),
+            *("--watch-cache=false", "--enable-priority-and-fairness=false"),
             "--service-cluster-ip-range=192.0.2.0/25",
             "--service-account-issuer=https://kubernetes.default.svc",
             f"--service-account-key-file={verifier}",
@@ -271,7 +273,7 @@ class Cluster(ExitStack):
     def _spawn(self, name, *options):
         argv = [program("setpriv"), "--pdeathsig", "KILL", program(name), *options]
         with (self.folder / f"{name}.log").open("wb") as log, self.node.entered():
-            process = subprocess.Popen(argv, env={}, stdout=log, stderr=log)
+            process = subprocess.Popen(argv, env={"GOGC": "400"}, stdout=log, stderr=log)
         self.callback(process.wait)
         self.callback(process.kill)
         return process
