@@ -70,6 +70,7 @@ class Family:
         self.broker = broker
         self.offers_siblings = False
         self.at_gateway = False
+        self._apart = False
         self._clock = clock
         self._members = {root.caller: root}
         self._accounts: set[Payer] = set()
@@ -77,6 +78,12 @@ class Family:
 
     def __contains__(self, caller: Caller) -> bool:
         return caller in self._members
+
+    def keep_apart(self) -> None:
+        """Among strangers, what is masked in a reply must not tell of their short secrets."""
+        self._apart = True
+        self.root.caller.placeholders.keep_apart()
+        self._mask_proxy_login(self.root)
 
     def member(self, caller: Caller) -> Member:
         if caller not in self._members:
@@ -139,6 +146,12 @@ class Family:
         self.config = config
         for member, held in chains.items():
             member.held = held
+            self._mask_proxy_login(member)
+
+    def _mask_proxy_login(self, member: Member) -> None:
+        """It is sent for every agent, so it is every agent's own."""
+        if (proxy := self.config.upstream.proxy) and proxy.credentials:
+            member.caller.placeholders.scrubber.grant([proxy.credentials])
 
     def _admit(self, parent: Member, order: Order, confined: bool, profile: str) -> Member:
         now, config, above = self._clock(), self.config, self.member(parent.caller).held
@@ -161,10 +174,13 @@ class Family:
         its = parent.caller
         sandbox = os.urandom(6).hex() if confined else its.sandbox
         placeholders = Placeholders(self.broker.secrets)
+        if self._apart:
+            placeholders.keep_apart()
         caller = Caller(sandbox, held.chain, placeholders, its.launched_by, its.runtime)
         caller.isolation, caller.profile = its.isolation, profile
         configured, deadline = None if order.keys else order.name, ttl and int(now) + ttl
         child = Member(caller, held, configured, parent, order, deadline, confined)
+        self._mask_proxy_login(child)
         if not confined:
             child.password, child.address = self.sidecar.delegate(its, caller), parent.address
         parent.children.append(child)

@@ -126,7 +126,8 @@ class Guests:
             if guest.refusal:
                 return await session.end()
             self._check_minting(session)
-            _keep_apart(session)
+            session.family.at_gateway = True
+            session.family.keep_apart()
             guest.door = self._station.sidecar.lodge(session.caller, password)
             guest.path, guest.expires_at = admission.path, admission.expires_at
             return guest.settled.set()
@@ -228,13 +229,6 @@ class Guests:
         for key, guest in list(self._guests.items()):
             if guest.id in ids:
                 self._end(key, guest, _gone(guest.id), float("inf"))
-
-
-def _keep_apart(session: Session) -> None:
-    session.family.at_gateway = True
-    session.placeholders.keep_apart()
-    if (proxy := session.config.upstream.proxy) and proxy.credentials:  # sent for every agent
-        session.placeholders.scrubber.grant([proxy.credentials])
 
 
 def _is_in_use(guest: _Guest) -> bool:

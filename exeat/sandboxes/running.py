@@ -77,7 +77,7 @@ class Running:
             placeholders=placeholders,
         )
         try:
-            self._site.keep_apart(session)
+            session.family.keep_apart()
             await self.warden.open(agent, session.caller)
             self._require_alive()
             session.enter(self._door)

@@ -4,7 +4,7 @@ import asyncio
 import os
 import threading
 import time
-from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import replace
@@ -27,7 +27,6 @@ from exeat.runtimes.namespace.templates import Templates
 from exeat.runtimes.programs import require_out_of_reach
 from exeat.sandboxes.store import Store
 from exeat.sandboxes.terms import WORKSPACE
-from exeat.session import Session
 from exeat.station import Station
 from exeat.terminal import note
 from exeat.trust import once_writable, sandbox_may_write
@@ -58,7 +57,6 @@ class Site:
         self._warned: set[str] = set()
         self._signed: dict[tuple[str, str | None], Signed] = {}
         self._tasks: set[asyncio.Task[Any]] = set()
-        station.on_switch.append(lambda: _grant_proxy(station.sessions.values(), self.config))
         if any(needs_cgroup(self.config, each) for each in (None, *self.config.profiles.values())):
             usable_folders()  # under cgroups v2, this process must ask while it has no child
 
@@ -103,11 +101,6 @@ class Site:
         await self.give_back(signed := await self.sign(agent, task))
         self.require_standing(signed.held.chain)
         return signed.held.chain
-
-    def keep_apart(self, session: Session) -> None:
-        """Or what is masked in one sandbox's replies would tell of another's short secrets."""
-        session.placeholders.keep_apart()
-        _grant_proxy([session], self.config)
 
     def require_standing(self, chain: Chain) -> None:
         if self.station.broker.revoked(chain):
@@ -196,14 +189,6 @@ async def seen_through[T](work: Awaitable[T]) -> T:
 
 async def in_thread[*Args, T](work: Callable[[*Args], T], *args: *Args) -> T:
     return await seen_through(asyncio.get_running_loop().run_in_executor(_THREADS, work, *args))
-
-
-def _grant_proxy(sessions: Iterable[Session], config: Config) -> None:
-    """The upstream proxy's password is sent for every agent, so it is masked for every one."""
-    if (proxy := config.upstream.proxy) and proxy.credentials:
-        for session in sessions:
-            for member in (session.family.root, *session.family.root.descendants()):
-                member.caller.placeholders.scrubber.grant([proxy.credentials])
 
 
 def _report_unheard(task: asyncio.Task[Any]) -> None:

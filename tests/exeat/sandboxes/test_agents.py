@@ -1,6 +1,8 @@
 """Agents that come and go in a lasting sandbox: their rights, secrets and budgets."""
 
 import asyncio
+import json
+import shlex
 from collections import Counter
 
 import pytest
@@ -125,6 +127,14 @@ async def test_no_sandbox_can_test_guesses_at_anothers_short_secret(yard, api):
     api.answer = reply(guesses := "hunter1-x hunter2-x")
     assert "hunter2-x" not in await yard.out("holder", f"curl -sf {api.url}")
     assert await yard.out("guesser", f"curl -sf {api.url}") == guesses
+
+    def as_child(secrets):
+        order = shlex.quote(json.dumps({"name": "child", "allow": "inherit", "secrets": secrets}))
+        ask = f"curl -sf -d {order} 'http://exeat.internal/delegates?format=sh'"
+        return f'set -e; its=$({ask}); eval "$its"; curl -sf {api.url}'
+
+    assert await yard.out("guesser", as_child([])) == guesses
+    assert "hunter2-x" not in await yard.out("holder", as_child(["token"]))
 
 
 async def test_floors_unknown_and_revoked_agents(yard):
