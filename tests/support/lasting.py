@@ -16,11 +16,9 @@ from exeat.config import load
 from exeat.sandboxes.manager import Manager
 from exeat.sandboxes.terms import Order
 from exeat.station import Station
-from policies.wasm import keep
 from tests.support.serve import Project
 
 BY = "ops"
-_compiled = {}  # the policy's machine code, which takes longer to make than most tests take to run
 
 
 class Ran(NamedTuple):
@@ -41,15 +39,10 @@ class Yard:
         monkeypatch.chdir(self.project.work)
 
     async def __aenter__(self):
-        cache = self.project.home / "cache"
-        for name, code in _compiled.items():
-            self.project.home.mkdir(mode=0o700, exist_ok=True)
-            keep(cache / name, code)
         async with AsyncExitStack() as stack:
             self.station = await stack.enter_async_context(Station.open(load(self.project.file)))
             self.manager = await stack.enter_async_context(Manager.open(self.station))
             self._stack = stack.pop_all()
-        _compiled.update({path.name: path.read_bytes() for path in cache.glob("*.cwasm")})
         return self
 
     async def __aexit__(self, *_):

@@ -13,13 +13,31 @@ import signal
 import subprocess
 import sys
 import tempfile
+from functools import cache
 from pathlib import Path
 from urllib.parse import urlsplit
 
 from broker.audit import audit_rows
+from policies.builtin import WASM
+from policies.wasm import compile_module
 from tests.support.programs import PATH, ROOT, wait_until
 
 EXEAT = (sys.executable, "-m", "exeat")
+
+
+@cache
+def _compiled():
+    with tempfile.TemporaryDirectory() as folder:
+        compile_module(WASM.read_bytes(), Path(folder))
+        return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
+
+
+def warm(home):
+    """Give a state folder the policy's machine code, which takes longer to make than most tests."""
+    for folder in (home, home / "cache"):
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    for name, code in _compiled().items():
+        (home / "cache" / name).write_bytes(code)
 
 
 class Project:
@@ -40,6 +58,7 @@ class Project:
             **(env or {}),
         }
         self.write(config)
+        warm(self.home)
 
     def write(self, config):
         self.config = config
