@@ -3,6 +3,7 @@
 import asyncio
 import inspect
 import logging
+import re
 import time
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -39,6 +40,7 @@ type ErrorPage = Callable[[web.Request, int, ExeatError], web.StreamResponse]
 WHO = web.RequestKey("who", Principal)
 _BODY = web.RequestKey("body", bytes)
 _BEGUN = web.RequestKey("begun", bool)
+_LOOPBACK = re.compile(r"(127\.0\.0\.1|([\w-]+\.)?localhost|\[::1\])(:[0-9]+)?", re.IGNORECASE)
 _HEADERS = {
     "Cache-Control": "no-store",
     "Content-Security-Policy": "default-src 'none'; frame-ancestors 'none'",
@@ -66,12 +68,14 @@ class Api:
         error_page: ErrorPage = plain_page,
         explain: Callable[[Exception], ExeatError | None] = lambda error: None,
         recheck: float | None = None,
+        local: bool = False,
     ) -> None:
         """`explain` words an exception that is no bug, such as a store's.
 
         Every `recheck` seconds, a long request is cut unless its caller is still what it was.
+        With `local` it answers only to loopback's own names, so no page can rebind another to it.
         """
-        self._recheck = recheck
+        self._recheck, self._local = recheck, local
         self._service, self._authenticate = service, authenticate
         self._metrics = metrics or Metrics()
         self._error_page, self._explain = error_page, explain
@@ -157,6 +161,8 @@ class Api:
                 watcher.cancel()
 
     async def _admit(self, route: Route, request: web.Request) -> Principal:
+        if self._local and not _LOOPBACK.fullmatch(request.host):
+            raise Forbidden("this answers only as 127.0.0.1 or localhost")
         # Even where no credential is needed: another site must not sign a visitor in as somebody.
         site = request.headers.get("Sec-Fetch-Site", "none")
         if request.method != "GET" and site not in ("same-origin", "none"):

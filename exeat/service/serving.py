@@ -78,6 +78,7 @@ async def serving(
             error_page=lambda *about: service.error_page(*about),
             explain=_explain,
             recheck=RECHECK,
+            local=face == "console",
         )
         site = Site(api.app, config.service.drain)
         await site.start(listener, certificate.context if certificate else None)

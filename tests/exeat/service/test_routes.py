@@ -70,6 +70,13 @@ def test_a_console_has_nothing_for_sidecars_or_tokens():
     assert [path for path in paths if path.startswith(("/v1/sidecar", "/v1/tokens"))] == []
 
 
+def test_a_local_console_answers_to_no_other_name(tmp_path):
+    with InProcess(tmp_path, TWO_TEAMS, face="console") as console:
+        names = ("its-own.localhost:9", "127.0.0.1", "rebound.test", "localhost.rebound.test")
+        replies = [console.ask("GET", "/healthz", headers={"Host": each}) for each in names]
+    assert [reply.status for reply in replies] == [200, 200, 403, 403]
+
+
 def test_what_a_sandbox_holds_is_no_credential(fleet):
     config = fleet.service.config
     link = mint(fleet.service.home, config.project, config.agents, "web").tokens[0]
