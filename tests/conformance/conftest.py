@@ -43,16 +43,7 @@ def api(world):
 
 @pytest.fixture(scope="session")
 def _new_project(tmp_path_factory):
-    """Each has a state of its own but for the cache, so that the policy is compiled once."""
-    cache = tmp_path_factory.mktemp("cache")
-
-    def new_project(config):
-        project = Project(tmp_path_factory.mktemp("project"), config, ENVIRONMENT)
-        project.home.mkdir(mode=0o700)
-        (project.home / "cache").symlink_to(cache)
-        return project
-
-    return new_project
+    return lambda config: Project(tmp_path_factory.mktemp("project"), config, ENVIRONMENT)
 
 
 @pytest.fixture(scope="session")
