@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from exeat.sandboxes.client.process import AsyncProcess, Process
     from exeat.sandboxes.client.remote import Remote
     from exeat.sandboxes.client.results import Result
-    from exeat.sandboxes.terms import FileInfo, Output, SandboxInfo, Snapshot
+    from exeat.sandboxes.terms import Attachment, FileInfo, Output, SandboxInfo, Snapshot
     from exeat.service.errors import Conflict, Forbidden, NotFound, Unauthenticated, Unavailable
     from policies.errors import ExeatError, Refusal
 
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 __all__ = [
     "AsyncProcess",
     "AsyncSandbox",
+    "Attachment",
     "CommandFailed",
     "Conflict",
     "ExeatError",
@@ -55,7 +56,7 @@ _MODULES = {
     "exeat.sandboxes.client.process": "AsyncProcess Process",
     "exeat.sandboxes.client.remote": "Remote",
     "exeat.sandboxes.client.results": "Result",
-    "exeat.sandboxes.terms": "FileInfo Output SandboxInfo Snapshot",
+    "exeat.sandboxes.terms": "Attachment FileInfo Output SandboxInfo Snapshot",
     "exeat.service.errors": "Conflict Forbidden NotFound Unauthenticated Unavailable",
     "policies.errors": "ExeatError Refusal",
 }

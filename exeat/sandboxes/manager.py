@@ -6,8 +6,17 @@ take turns, and each runs to its end even if its caller is cancelled.
 
 import asyncio
 import time
-from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Mapping, Sequence
-from contextlib import ExitStack, asynccontextmanager, closing
+from collections.abc import (
+    AsyncIterable,
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Coroutine,
+    Iterator,
+    Mapping,
+    Sequence,
+)
+from contextlib import ExitStack, asynccontextmanager, closing, contextmanager
 from pathlib import Path
 from typing import IO, Self
 
@@ -49,7 +58,8 @@ class Manager:
 
     async def create(self, order: Order) -> SandboxInfo:
         """From the profile's pool, if that has one ready."""
-        return (await self._site.complete(self._roster.create(order))).info()
+        with self._delivery(order) as deliver:
+            return await self._site.complete(deliver(self._roster.create(order)))
 
     async def obtain(self, order: Order) -> tuple[SandboxInfo, bool]:
         """The sandbox of this scope and key, or else of this name, and whether it is new.
@@ -109,8 +119,9 @@ class Manager:
 
     async def fork(self, name: str, order: Order, snapshot: str | None = None) -> SandboxInfo:
         """A new sandbox with a copy of the files. Only the order's agent is attached to it."""
-        fork = await self._in_turn(name, lambda box: self._roster.fork(box, order, snapshot))
-        return fork.info()
+        fork = self._roster.fork
+        with self._delivery(order) as deliver:
+            return await self._in_turn(name, lambda box: deliver(fork(box, order, snapshot)))
 
     async def remove(self, name: str, *, by: str) -> None:
         await self._in_turn(name, lambda box: self._roster.remove(box, by, "removed"))
@@ -218,6 +229,33 @@ class Manager:
             return download
 
         return await self._in_turn(name, get)
+
+    @contextmanager
+    def _delivery(
+        self, order: Order
+    ) -> Iterator[Callable[[Awaitable[Box]], Coroutine[None, None, SandboxInfo]]]:
+        """A sandbox with no name or key is removed if its caller goes before learning its id."""
+        made: list[Box] = []
+        is_wanted = True
+
+        async def deliver(making: Awaitable[Box]) -> SandboxInfo:
+            made.append(await making)
+            if not is_wanted:
+                await discard(made[0])
+            return made[0].info()
+
+        async def discard(box: Box) -> None:
+            async with box.turn:
+                if not (order.name or order.scope or box.is_removed):
+                    await self._roster.remove(box, order.owner, "abandoned")
+
+        try:
+            yield deliver
+        except asyncio.CancelledError:
+            is_wanted = False
+            for box in made:
+                self._site.begin(discard(box))
+            raise
 
     def _quota(self) -> Quota:
         limits = self._site.config.sandboxes

@@ -7,7 +7,7 @@ from typing import get_args
 
 from exeat.config import Config
 from exeat.placement import Placement, find_profile
-from exeat.sandboxes.store import Record
+from exeat.sandboxes.store import ID, Record
 from exeat.sandboxes.terms import Order, Scope, Visibility
 from policies.errors import ExeatError
 from policies.model import NAME_PATTERN
@@ -24,6 +24,8 @@ def check_name(name: str | None, what: str) -> None:
 
 def check_order(order: Order) -> None:
     check_name(order.name, "sandbox")
+    if ID.fullmatch(order.name or ""):  # or it would get the calls for a sandbox that has gone
+        raise ExeatError(f"the name {order.name} looks like an id", "put a word before it")
     for what, text in {"key": order.key, "owner": order.owner, "team": order.team or ""}.items():
         if len(text) > MAX_TEXT or not text.isprintable():
             raise ExeatError(f"a sandbox's {what} is at most {MAX_TEXT} printable characters")

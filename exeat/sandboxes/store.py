@@ -29,7 +29,7 @@ VERSION = 1
 FIRST_FILES = "files-0"
 
 _RECORD = "record.json"
-_ID = re.compile(r"[0-9a-f]{12}")
+ID = re.compile(r"[0-9a-f]{12}")
 _ASIDE = re.compile(r"[0-9a-f]{12}\.until-([0-9]+)")
 _Folder = Annotated[str, Field(pattern=r"^(files|snapshot)-[0-9a-f]+$")]
 
@@ -146,7 +146,7 @@ class Store:
     def recover(self) -> Iterator[Record]:
         """Each record. What no record names was left by a crash, and is removed."""
         for folder in sorted(self._top.iterdir()):
-            if not _ID.fullmatch(folder.name):
+            if not ID.fullmatch(folder.name):
                 continue
             if _RECORD not in os.listdir(folder):  # `exists` takes a failing disk for a no
                 clear_away(folder)

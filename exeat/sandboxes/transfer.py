@@ -79,7 +79,7 @@ def read_file(workspace: Path, path: str, into: IO[bytes], quota: Quota) -> int:
 
 
 def list_files(workspace: Path, path: str, quota: Quota) -> tuple[FileInfo, ...]:
-    found = []
+    found: list[FileInfo] = []
     with _explained("list", path), _folder(workspace, names_in(path)) as folder:
         for name, status in entries(folder):
             quota.count(0)

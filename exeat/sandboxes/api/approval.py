@@ -1,6 +1,7 @@
 """Holds a command until a person approves it, in the same queue as held requests."""
 
 import hashlib
+import posixpath
 import shlex
 
 from broker.interface import Context, Declined, Petition
@@ -18,12 +19,12 @@ _SUMMARY = 120  # characters of the command
 
 async def await_approval(
     keeper: Keeper, who: Principal, info: SandboxInfo, command: Command
-) -> str:
-    """Returns the agent that it was approved for. Anything but a recorded yes raises."""
+) -> None:
+    """Anything but a recorded yes raises."""
     seats = [each for each in info.agents if command.agent in (None, each.agent)]
     if len(seats) != 1:
         raise Conflict("a command is approved for one attached agent", "attach it, and name it")
-    station, words, shown = keeper.station, shlex.join(command.argv), _whole(command)
+    station, words, shown = keeper.station, _joined(command.argv), _whole(command)
     if len(shown) > MAX_SHOWN:
         raise BadRequest(f"an approver is shown all of a command, so it may have {MAX_SHOWN} bytes")
     await keeper.manager.resume(info.id, by=who.name)  # a broker hears only of a bound chain
@@ -53,15 +54,21 @@ async def await_approval(
     said = {"outcome": "approved", "approval": answer.id, "approved_by": answer.by}
     station.record("sandbox", record | said)
     await station.broker.flushed()
-    return seats[0].agent
 
 
 def _whole(command: Command) -> bytes:
     """As a shell would be given it. Each word is quoted, so no two commands look alike."""
-    settings = [f"{name}={value}" for name, value in (command.env or {}).items()]
-    words = ["env", *settings, *command.argv] if settings else command.argv
-    text = f"cd {shlex.quote(command.cwd or WORKSPACE)}\n{shlex.join(words)}\n".encode()
+    settings = ["=".join(map(shlex.quote, pair)) for pair in (command.env or {}).items()]
+    folder = shlex.quote(posixpath.normpath(posixpath.join(WORKSPACE, command.cwd or "")))
+    text = f"cd {folder}\n{' '.join([*settings, _joined(command.argv)])}\n".encode()
     return text + (b"# with this input:\n" + command.input if command.input else b"")
+
+
+def _joined(argv: list[str]) -> str:
+    """A program such as A=/b must not pass for a setting, which shlex leaves bare."""
+    text = shlex.join(argv)
+    is_disguised = argv and "=" in argv[0] and not text.startswith("'")
+    return f"'{argv[0]}'{text.removeprefix(argv[0])}" if is_disguised else text
 
 
 def _caller(keeper: Keeper, info: SandboxInfo, path: str) -> Caller:

@@ -1,7 +1,6 @@
 """The routes that run commands. A command lives as long as the request that started it."""
 
 import asyncio
-import os
 from base64 import b64encode
 
 import orjson
@@ -11,10 +10,10 @@ from exeat.config.access import Role
 from exeat.sandboxes.api import access
 from exeat.sandboxes.api.approval import await_approval
 from exeat.sandboxes.api.bodies import MAX_INPUT, Command, Ending, Signalling, Size
-from exeat.sandboxes.api.keeper import Keeper, Started
+from exeat.sandboxes.api.keeper import Keeper
 from exeat.sandboxes.api.lifecycle import SANDBOX
 from exeat.sandboxes.execution import Execution
-from exeat.service.errors import BadRequest, NotFound
+from exeat.service.errors import BadRequest, Conflict, NotFound
 from exeat.service.principal import Principal
 from exeat.service.routing import route
 
@@ -34,23 +33,25 @@ async def run(
     is_open = body.stdin or body.terminal is not None
     if is_open and (body.approval or body.input is not None):
         raise BadRequest("stdin and a terminal go with neither input nor approval")
-    agent = body.agent
+    approved = None
     if body.approval:
-        info = await service.find(who, name, access.may_use)
-        name, agent = info.id, await await_approval(service, who, info, body)
-    async with service.using(who, name) as info:
+        approved = await service.find(who, name, access.may_use)
+        await await_approval(service, who, approved, body)
+    async with service.using(who, approved.id if approved else name) as info:
+        if approved and approved.agents != info.agents:  # it could take a newcomer's rights
+            raise Conflict("the sandbox's agents changed while the command waited", "ask again")
         execution = await service.manager.exec(
             info.id,
             body.argv,
             by=who.name,
-            agent=agent,
+            agent=body.agent,
             cwd=body.cwd,
             env=body.env,
             timeout=body.timeout,
             stdin=body.stdin or bool(body.input),
             terminal=(body.terminal.rows, body.terminal.columns) if body.terminal else None,
         )
-        service.commands[identifier := os.urandom(16).hex()] = Started(execution, info.id, who)
+        identifier = service.enter(execution, info.id, who)
     feeding = asyncio.create_task(_feed(execution, body.input)) if body.input else None
     try:
         return await _relay(request, identifier, execution)

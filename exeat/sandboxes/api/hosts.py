@@ -22,6 +22,7 @@ from policies.errors import ExeatError
 
 LOCAL = "local"
 SURVEY_SECONDS = 5
+MAX_ANSWER = 8 * 2**20  # bytes; a host is not trusted, and this is parsed on the broker's loop
 
 _INFO, _INFOS = TypeAdapter(SandboxInfo), TypeAdapter(list[SandboxInfo])
 
@@ -90,7 +91,7 @@ class Hosts:
         try:
             async with self._target(who, host) as target:
                 async with asyncio.timeout(seconds or vouching.PASS_SECONDS):
-                    yield Line(target, Awaiting())
+                    yield Line(target, Awaiting(), MAX_ANSWER)
         except TimeoutError:
             raise Unavailable(f"the host {host} did not answer in time") from None
         except ValidationError:

@@ -1,11 +1,12 @@
 """What the manager's routes work with, and the checks that each begins with."""
 
 import asyncio
+import os
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from typing import NamedTuple
-from weakref import WeakValueDictionary
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from exeat.config.access import EVERY, Role
 from exeat.sandboxes import terms
@@ -13,6 +14,7 @@ from exeat.sandboxes.api import access
 from exeat.sandboxes.api.currency import Currency
 from exeat.sandboxes.execution import Execution
 from exeat.sandboxes.manager import Manager
+from exeat.sandboxes.site import seen_through
 from exeat.sandboxes.terms import SandboxInfo
 from exeat.service.errors import Forbidden
 from exeat.service.principal import Principal, team_of
@@ -29,7 +31,6 @@ _NEEDS: dict[Rule, str] = {
 
 class Started(NamedTuple):
     execution: Execution
-    sandbox: str
     who: Principal
 
 
@@ -39,6 +40,9 @@ class Keeper:
     manager: Manager
     currency: Currency
     commands: dict[str, Started] = field(default_factory=dict)
+    _lasting: WeakKeyDictionary[Execution, tuple[str, Principal]] = field(
+        default_factory=WeakKeyDictionary
+    )
     _turns: WeakValueDictionary[str, asyncio.Lock] = field(default_factory=WeakValueDictionary)
 
     async def find(self, who: Principal, name: str, rule: Rule = access.may_see) -> SandboxInfo:
@@ -59,22 +63,22 @@ class Keeper:
         async with self._turns.setdefault(identifier, asyncio.Lock()):
             yield await self.find(who, identifier, access.may_use)
 
+    def enter(self, execution: Execution, sandbox: str, who: Principal) -> str:
+        """Returns its id in `commands`. Whose it is stays known while it has a process."""
+        self.commands[identifier := os.urandom(16).hex()] = Started(execution, who)
+        self._lasting[execution] = sandbox, who
+        return identifier
+
     async def attach(self, who: Principal, name: str, agent: str, task: str | None) -> SandboxInfo:
         require_agent(who, agent)
         path = self.station.config.agent_path(self.station.config.choose_agent(agent))
         async with self.using(who, name) as info:
-            for started in self.commands.values():
-                # Or somebody's open shell would come to have this agent's network.
-                if started.sandbox == info.id and not started.who.may_run(path):
-                    started.execution.kill()
-            attaching = asyncio.ensure_future(
-                self.manager.attach(info.id, agent, task, by=who.name)
-            )
-            try:
-                return await asyncio.shield(attaching)
-            finally:
-                if not attaching.done():  # the caller has gone, and the attaching goes on
-                    await asyncio.wait([attaching])
+            # Or what somebody has left running would come to have this agent's network.
+            for execution, (sandbox, starter) in list(self._lasting.items()):
+                if sandbox == info.id and not starter.may_run(path):
+                    execution.stop("killed")
+                    await execution.gone.wait()
+            return await seen_through(self.manager.attach(info.id, agent, task, by=who.name))
 
 
 def may_attach(who: Principal, agent: str) -> bool:

@@ -68,9 +68,10 @@ async def create(service: Keeper, who: Principal, body: Wish) -> Obtained:
             raise Conflict("that name or key is somebody else's", "choose another")
         info = await service.find(who, info.id, access.may_use)
         service.manager.touch(info.id)
-        if body.profile not in (None, info.profile):
-            reason = f"the sandbox {info.name} exists, and has another profile than {body.profile}"
-            raise Conflict(reason, "remove it, or leave out the profile")
+        for what in ("profile", "visibility", "team"):
+            if (wanted := getattr(body, what)) not in (None, getattr(info, what)):
+                reason = f"the sandbox {info.name} exists, and has another {what} than {wanted}"
+                raise Conflict(reason, f"remove it, or leave out the {what}")
         if body.agent:
             info = await service.attach(who, info.id, body.agent, body.task)
     return Obtained(sandbox=info, created=created)

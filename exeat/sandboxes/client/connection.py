@@ -18,6 +18,7 @@ MAX_KEPT = 16  # to each manager
 MAX_HEAD = 1 << 16
 CHUNK = 1 << 18
 
+_READ = 1 << 16  # a larger buffer would be mapped afresh for each read
 _kept: dict[str, deque[tuple[float, socket.socket]]] = {}
 
 
@@ -32,6 +33,7 @@ class Exchange:
         self._parser: httptools.HttpResponseParser | None = httptools.HttpResponseParser(self)
         self._pieces: deque[bytes] = deque()
         self._is_whole = self._is_waiting = False
+        self._pid = os.getpid()
         self.may_keep = True
 
     async def send(self, data: bytes) -> None:
@@ -51,28 +53,33 @@ class Exchange:
 
     async def piece(self) -> bytes:
         """Of the body. It is empty at the end."""
+        size = 0
         while not (self._pieces or self._is_whole):
-            await self._receive()
+            if size > MAX_HEAD:  # the parser would keep all of a trailer
+                raise ConnectionError("its trailers are too long")
+            size += await self._receive()
         return self._pieces.popleft() if self._pieces else b""
 
     def close(self) -> None:
         if (connection := self._connection) is None:
             return
-        if self._is_waiting:  # the task or thread that reads is woken, and closes it
-            with suppress(OSError):
+        if (self._is_waiting or not self._is_whole) and self._pid == os.getpid():
+            with suppress(OSError):  # since a forked child may have the descriptor too
                 socket.socket.shutdown(connection, socket.SHUT_RDWR)
+        if self._is_waiting:  # the task or thread that reads is woken, and closes it
             return
         self._connection = self._parser = None
         kept = _kept.setdefault(self._address, deque())
-        if self._is_whole and self.may_keep and len(kept) < MAX_KEPT:
+        if self._is_whole and self.may_keep and self._pid == os.getpid() and len(kept) < MAX_KEPT:
             kept.append((time.monotonic() + KEPT_SECONDS, connection))
         else:
             connection.close()
 
     async def _receive(self) -> int:
+        await self._pace.give_way()
         while True:
             try:
-                data = self._open().recv(CHUNK)
+                data = self._open().recv(_READ)
                 break
             except OSError as error:
                 await self._wait_after(error, writing=False)

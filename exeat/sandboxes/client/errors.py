@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from exeat.service.errors import ServiceError
+from exeat.terminal import printable
 from policies.errors import ExeatError
 
 if TYPE_CHECKING:
@@ -22,6 +23,7 @@ class CommandFailed(ExeatError):
 
     def __init__(self, result: "Result") -> None:
         stopped, said = result.stopped, (result.stderr or result.stdout).strip()[-_TAIL:]
+        said = "\n".join(map(printable, said.splitlines()))  # a traceback goes to a terminal
         how = f"was stopped ({stopped})" if stopped else f"exited with {result.exit_code}"
         super().__init__(f"the command {how}{': ' if said else ''}{said}")
         self.args = (result,)  # so that it can be pickled

@@ -57,7 +57,7 @@ class Reply:
             self.close()
             raise _lost(self._target, error) from None
 
-    async def json(self, limit: int = MAX_JSON) -> Any:
+    async def json(self, limit: int) -> Any:
         """None, if the body is not JSON."""
         body = bytearray()
         while piece := await self.piece():
@@ -71,12 +71,12 @@ class Reply:
 
 
 class Line:
-    def __init__(self, target: Local | Remote, pace: Pace) -> None:
-        self.target, self.pace = target, pace
+    def __init__(self, target: Local | Remote, pace: Pace, max_json: int = MAX_JSON) -> None:
+        self.target, self.pace, self._max_json = target, pace, max_json
 
     async def call(self, method: str, path: str, body: Any = None, /, **query: object) -> Any:
         with await self.open(method, path, body, **query) as reply:
-            return await reply.json()
+            return await reply.json(self._max_json)
 
     async def open(
         self,

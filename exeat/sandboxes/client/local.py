@@ -12,6 +12,7 @@ import hashlib
 import os
 import signal
 import socket
+import struct
 import sys
 import threading
 import time
@@ -24,7 +25,7 @@ from typing import IO, Self
 
 from exeat.home import state_home
 from exeat.sandboxes.client.pace import Pace
-from exeat.service.errors import Unavailable
+from exeat.service.errors import Forbidden, Unavailable
 from policies.errors import ExeatError
 
 PATIENCE = 120  # seconds, for a manager to start or to stop
@@ -46,7 +47,8 @@ class Local:
     def of(cls, config: str | os.PathLike[str] | None, home: Path | None = None) -> Self:
         broker, file = os.environ.get("EXEAT_BROKER", ""), config or "exeat.yaml"
         is_absent = broker and config is None and not os.path.lexists(file)
-        named = None if is_absent else os.path.join(os.getcwd(), file)
+        here = "" if os.path.isabs(file) else os.getcwd()  # which may have been deleted
+        named = None if is_absent else os.path.join(here, file)
         return cls(named, home or state_home(), broker)
 
     @cached_property
@@ -107,6 +109,9 @@ class Local:
             if isinstance(error, FileNotFoundError | ConnectionRefusedError):
                 return None
             raise
+        if _peer(connection)[1] != os.geteuid():  # it would be sent files, and be believed
+            connection.close()
+            raise Forbidden(f"{self.socket} is another user's", "set an EXEAT_HOME of your own")
         return connection
 
     @contextmanager
@@ -188,8 +193,12 @@ type Socket = socket.socket
 
 def manager_pid(connection: Socket) -> int:
     """0, if this process can't see it."""
-    peer = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-    return int.from_bytes(peer[:4], sys.byteorder)
+    return _peer(connection)[0]
+
+
+def _peer(connection: Socket) -> tuple[int, ...]:
+    """Its process, user and group."""
+    return struct.unpack("iII", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
 
 
 @lru_cache(64)

@@ -11,6 +11,9 @@ class Pace(Protocol):
     async def do[T](self, work: Callable[[], T]) -> T:
         """`work` blocks."""
 
+    async def give_way(self) -> None:
+        """A peer that never pauses must hold up neither other tasks nor a time-out."""
+
 
 class Blocking:
     """It never suspends, so `at_once` needs no event loop."""
@@ -22,6 +25,9 @@ class Blocking:
 
     async def do[T](self, work: Callable[[], T]) -> T:
         return work()
+
+    async def give_way(self) -> None:
+        pass
 
 
 class Awaiting:
@@ -41,6 +47,11 @@ class Awaiting:
         import asyncio
 
         return await asyncio.to_thread(work)
+
+    async def give_way(self) -> None:
+        import asyncio
+
+        await asyncio.sleep(0)
 
 
 def at_once[T](work: Coroutine[Any, Any, T]) -> T:

@@ -1,6 +1,7 @@
 """A command that is running in a sandbox."""
 
 import json
+import threading
 from binascii import a2b_base64
 from collections.abc import Iterator
 from contextlib import suppress
@@ -11,7 +12,7 @@ from exeat.sandboxes.client.line import Line, Reply
 from exeat.sandboxes.client.pace import at_once
 from exeat.sandboxes.client.results import Excerpt, Result
 from exeat.sandboxes.terms import Output
-from exeat.service.errors import NotFound, Unavailable
+from exeat.service.errors import Conflict, NotFound, Unavailable
 
 MAX_OUTPUT = 16 * 2**20
 
@@ -20,7 +21,7 @@ _PIECE = 2**19  # of input, in one request
 
 
 class AsyncProcess:
-    """Iterate over it for the output. Closing it, as `async with` does, kills the command.
+    """Iterate over it for the output. Closing it, or dropping it, kills the command.
 
     A command whose output is not read is made to wait, so write much input from another task.
     """
@@ -30,6 +31,10 @@ class AsyncProcess:
         self._path = reply.headers.get(b"location", b"").decode()
         self._unread = bytearray()
         self._ended: dict[str, Any] | None = None
+        self._reading = threading.Lock()
+
+    def __del__(self) -> None:
+        self.close()  # now, and not whenever the collector comes to the connection
 
     async def __aenter__(self) -> Self:
         return self
@@ -83,6 +88,14 @@ class AsyncProcess:
                 await self._line.call(method, self._path + path, body)
 
     async def _next(self) -> Output | None:
+        if not self._reading.acquire(blocking=False):  # one of the two would never be woken
+            raise Conflict("another task or thread is reading this output", "read it in one")
+        try:
+            return await self._read()
+        finally:
+            self._reading.release()
+
+    async def _read(self) -> Output | None:
         while self._ended is None:
             while (end := self._unread.find(b"\n")) < 0:
                 if len(self._unread) > _MAX_LINE:
@@ -104,7 +117,7 @@ class AsyncProcess:
 
 
 class Process:
-    """Iterate over it for the output. Closing it, as `with` does, kills the command.
+    """Iterate over it for the output. Closing it, or dropping it, kills the command.
 
     A command whose output is not read is made to wait, so write much input from another thread.
     """

@@ -79,12 +79,15 @@ class Holding:
     async def find(self, name: str | None) -> AsyncSandbox:
         """With no name: the first that was given, or else one that is made when first needed."""
         name = name or next(iter(self.terms.given), DEFAULT)
-        async with self._turn:
-            if name == DEFAULT and DEFAULT not in await self.describe():
-                await self._make(DEFAULT, None)
+        if name == DEFAULT:
+            async with self._turn:
+                if DEFAULT not in await self.describe():
+                    await self._make(DEFAULT, None)
         if not (box := self._given.get(name) or self._made.get(name)):
             raise NotFound(f"there is no sandbox {name!r}", "list_sandboxes shows them")
-        self._require_alone(await box.info())
+        self._require_alone(info := await box.info())
+        if not info.agents:  # a fork would have the agent again, and outside its task's budget
+            raise Forbidden(f"{self.terms.agent} has been detached from the sandbox {name}")
         return box
 
     async def make(self, name: str, source: AsyncSandbox | None = None) -> None:
@@ -98,7 +101,9 @@ class Holding:
             raise Forbidden(f"the sandbox {name} was given to this server, so it stays")
         if name not in self._made:
             raise NotFound(f"there is no sandbox {name!r}", "list_sandboxes shows them")
-        await (await self.find(name)).remove()
+        with suppress(NotFound):  # it has expired
+            self._require_alone(await (box := self._made[name]).info())
+            await box.remove()
         self._made.pop(name, None)
 
     async def _make(self, name: str, source: AsyncSandbox | None) -> None:

@@ -11,6 +11,7 @@ from pydantic import BaseModel, Field
 
 from exeat import __version__
 from exeat.sandboxes.mcp.holding import Holding
+from exeat.service.errors import Conflict
 from policies.errors import ExeatError
 from policies.model import NAME_PATTERN
 
@@ -61,6 +62,7 @@ class Described(BaseModel):
 class Tools:
     def __init__(self, holding: Holding) -> None:
         self._holding, self._terms = holding, holding.terms
+        self._waiting = 0
 
     async def run_command(
         self,
@@ -71,9 +73,17 @@ class Tools:
     ) -> Ran:
         """Run a shell command to its end. It has no input, and wakes a hibernated sandbox."""
         box, terms = await self._holding.find(sandbox), self._terms
-        result = await box.exec(
-            command, cwd=cwd, timeout=timeout, approval=terms.approval, max_output=terms.max_output
-        )
+        self._waiting += terms.approval
+        try:
+            result = await box.exec(
+                command,
+                cwd=cwd,
+                timeout=timeout,
+                approval=terms.approval,
+                max_output=terms.max_output,
+            )
+        finally:
+            self._waiting -= terms.approval
         return Ran.model_validate(result, from_attributes=True)
 
     async def read_file(
@@ -97,6 +107,7 @@ class Tools:
     ) -> str:
         """Write a text file, in place of any that is there. Folders on the way are made."""
         box = await self._holding.find(sandbox)
+        self._require_still()
         await box.write(path, content, mode=0o755 if executable else 0o644)
         return "written"
 
@@ -130,7 +141,9 @@ class Tools:
 
     async def restore_sandbox(self, snapshot: Name, sandbox: Which = None) -> str:
         """Go back to a snapshot. Every process ends, and later changes are lost."""
-        await (await self._holding.find(sandbox)).restore(snapshot)
+        box = await self._holding.find(sandbox)
+        self._require_still()
+        await box.restore(snapshot)
         return "restored"
 
     async def hibernate_sandbox(self, sandbox: Which = None) -> str:
@@ -142,6 +155,11 @@ class Tools:
         """Delete a sandbox that you made, with its files and snapshots."""
         await self._holding.remove(sandbox)
         return "removed"
+
+    def _require_still(self) -> None:
+        """Or the script that an approver has read could be swapped before it runs."""
+        if self._waiting:
+            raise Conflict("no file changes while a command waits or runs", "try again after it")
 
 
 def server_for(holding: Holding) -> MCPServer[None]:

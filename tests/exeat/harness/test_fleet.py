@@ -15,6 +15,7 @@ from exeat.sandboxes.api.serving import ROUTES
 from exeat.service.routing import Audience
 from tests.support.fleet import Fleet
 from tests.support.joined import REAL, Site
+from tests.support.lasting import host_processes
 from tests.support.oidc import Provider
 from tests.support.programs import wait_until
 from tests.support.serve import Running
@@ -137,8 +138,13 @@ def test_a_sandbox_does_not_exist_for_the_wrong_owner_or_team(host, visibility, 
 def test_seeing_a_sandbox_does_not_lend_its_agent(host):
     with host.sandbox(host.owner, visibility="everyone") as box:
         theirs = host.get(host.stranger, box)
+        theirs.exec("setsid sleep 54321 &", check=True)
+        box.exec("sleep 54322 &", check=True)
         with theirs.start(["sleep", "600"]) as shell:
+            wait_until(lambda: host_processes("sleep\x0054321"), "what it left")
             box.attach("lead")
+            assert not host_processes("sleep\x0054321")
+            wait_until(lambda: host_processes("sleep\x0054322"), "the owner's own")
             assert shell.wait().stopped == "killed"
         found = host.statuses(OF_ONE, host.stranger, name=box.id)
         assert (found.pop("get"), {*found.values()}) == (200, {403})
@@ -195,6 +201,11 @@ def test_no_key_or_name_leads_to_anothers_sandbox(host):
     with pytest.raises(exeat.Conflict, match="somebody else's"):
         host.sandbox(host.owner, "build", agent="lead")
     assert bait.info().agents == ()
+    (gone := host.sandbox(host.owner)).remove()
+    with pytest.raises(exeat.ExeatError, match="looks like an id"):
+        host.sandbox(host.stranger, gone.id, visibility="everyone")
+    with pytest.raises(exeat.Conflict, match="another visibility"):
+        host.sandbox(host.owner, scope="shared", key="k", visibility="private")
     for box in (bait, *made.values()):
         if box.created:
             box.remove()

@@ -1,4 +1,4 @@
-"""A check of a caller's rights, and an attachment that overtakes it."""
+"""An attachment that overtakes a check of rights, and callers that go before their answer."""
 
 import asyncio
 
@@ -8,8 +8,9 @@ from exeat.config.access import Team
 from exeat.sandboxes.api.currency import Currency
 from exeat.sandboxes.api.keeper import Keeper
 from exeat.sandboxes.api.vouching import Caller
+from exeat.sandboxes.terms import Order
 from exeat.service.errors import Forbidden
-from tests.support.lasting import Yard
+from tests.support.lasting import Yard, until
 
 pytestmark = pytest.mark.slow
 
@@ -32,3 +33,19 @@ async def test_nobody_slips_in_while_an_agent_is_being_attached(tmp_path, monkey
             async with keeper.using(launcher("data"), "box"):
                 pass
         await asyncio.wait([attaching])
+
+
+async def test_a_sandbox_that_nobody_could_find_goes_with_its_caller(tmp_path, monkeypatch):
+    async def removals():
+        return sum(each.get("cause") == "abandoned" for each in yard.records("sandbox")) == 2
+
+    async with Yard(tmp_path, monkeypatch) as yard:
+        await yard.create("source")
+        wishes = yard.create(), yard.create("named"), yard.manager.fork("source", Order(owner="o"))
+        callers = [*map(asyncio.create_task, wishes)]
+        await asyncio.sleep(0)
+        for caller in callers:
+            caller.cancel()
+        await until(removals, "their removal", 20)
+        await yard.manager.obtain(Order(owner="o", name="named"))
+        assert [info.name for info in await yard.manager.list()] == ["source", "named"]

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 
 import pytest
@@ -9,6 +10,7 @@ from mcp import Client, StdioServerParameters
 
 import exeat
 from tests.support.lasting import until
+from tests.support.programs import wait_until
 
 pytestmark = pytest.mark.slow
 
@@ -85,6 +87,10 @@ async def test_a_given_sandbox_stays_and_a_key_keeps_the_others(project):
         given.attach("lead")
         assert "lead is attached" in await model.refused("run_command", command="true")
         assert "lead is attached" in await model.refused("write_file", path="x", content="")
+        given.detach("lead")
+        given.detach("reviewer")
+        assert "has been detached" in await model.refused("fork_sandbox", name="back")
+        assert "has been detached" in await model.refused("read_file", path="mark")
     assert given.read_text("mark") == "here\n"
     given.remove()
     async with model_of(project, "--key", "chat") as model:
@@ -102,6 +108,8 @@ async def test_a_command_waits_for_a_person(project):
         case = await until(waiting, "the petition")
         assert case["agent"] == "lead/reviewer"
         assert "| /bin/sh -c 'touch denied'" in project.out("approvals show", case["id"])
+        assert "no file changes" in await model.refused("write_file", path="x", content="")
+        assert "no file changes" in await model.refused("restore_sandbox", snapshot="x")
         project.out("approvals deny", case["id"], "--reason", "not that")
         assert "not that" in await asking
 
@@ -110,6 +118,22 @@ async def test_a_command_waits_for_a_person(project):
         assert await asking == "ran\n"
     outcomes = [each["outcome"] for each in project.acts("exec_approval")]
     assert outcomes == ["approval_denied", "approved"]
+
+
+def test_a_yes_is_for_what_was_shown_and_the_agents_that_were_there(project, box):
+    def waiting():
+        return project.out("approvals", "--format", "jsonl")
+
+    with ThreadPoolExecutor() as threads:
+        options = {"agent": "lead", "env": {"B": "c d"}, "cwd": "..", "approval": True}
+        running = threads.submit(box.exec, ["A=/b", "ls"], **options)
+        case = json.loads(wait_until(waiting, "the petition"))["id"]
+        shown = project.out("approvals show", case)
+        box.attach("reviewer")
+        project.out("approvals approve", case)
+        with pytest.raises(exeat.Conflict, match="agents changed"):
+            running.result(60)
+    assert "| cd /\n" in shown and "| B='c d' 'A=/b' ls" in shown
 
 
 def test_silence_denies_and_so_does_a_command_too_long_to_show(project, box):

@@ -31,6 +31,11 @@ def test_check_raises_with_the_result(box):
     assert pickle.loads(pickle.dumps(failed.value)).result.exit_code == 4
 
 
+def test_a_failures_message_cannot_drive_a_terminal():
+    failed = exeat.CommandFailed(exeat.Result(1, "", "one\n\x1b]52;c;eA==\x07"))
+    assert str(failed).endswith("one\n\\x1b]52;c;eA==\\x07")
+
+
 def test_a_time_out_keeps_the_output_so_far(box):
     with box.start("echo begun; sleep 600", timeout=2) as process:
         assert process.wait() == exeat.Result(124, "begun\n", "", "timeout")
@@ -71,6 +76,41 @@ def test_closing_a_process_kills_it(box):
     with box.start(["sleep", "600"]) as process:
         process.kill()
         assert process.wait().stopped == "killed"
+
+
+def test_a_dropped_process_ends_at_once_though_a_child_has_been_forked(project, box):
+    script = f"""
+import exeat, gc, os, sys
+gc.disable()
+process = exeat.Sandbox.get({box.id!r}).start("echo up; read x; echo on; sleep 600", stdin=True)
+next(iter(process))
+if not os.fork():
+    del process
+    os._exit(0)
+os.wait()
+process.write("\\n")
+assert next(iter(process)).data == b"on\\n"
+if os.fork():
+    del process
+    print("dropped", flush=True)
+sys.stdin.read()
+os._exit(0)
+"""
+    streams = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "cwd": project.file.parent}
+    with subprocess.Popen([sys.executable, "-c", script], **streams) as harness:
+        assert harness.stdout.readline() == b"dropped\n"
+        wait_until(lambda: not box.info().commands, "its end")
+
+
+async def test_a_second_reader_is_refused_and_not_left_waiting(project, box):
+    same = await exeat.AsyncSandbox.get(box.id, config=project.file)
+    async with await same.start(["sleep", "600"]) as process:
+        first = asyncio.create_task(process.wait())
+        await asyncio.sleep(0)
+        with pytest.raises(exeat.Conflict, match="another task"):
+            await asyncio.wait_for(process.wait(), 10)
+        await process.kill()
+        assert (await first).stopped == "killed"
 
 
 def test_each_command_has_its_agents_rights(project):
@@ -136,6 +176,7 @@ def test_each_mistake_has_its_own_error(project, box):
         (exeat.NotFound, "no sandbox", lambda: exeat.Sandbox.get("../x", config=project.file)),
         (exeat.NotFound, "has no 'absent'", lambda: box.read_text("absent")),
         (exeat.NotFound, "not attached", lambda: box.exec("true", agent="reviewer")),
+        (exeat.NotFound, "no snapshot", lambda: box.remove_snapshot("..")),
         (exeat.OverLimit, "more than 20", lambda: box.write("big", bytes(30_000_000))),
         (exeat.ExeatError, "serve --stop", lambda: project.sandbox(agent="keyless")),
         (exeat.ExeatError, "did you mean lead", lambda: project.sandbox(agent="leed")),

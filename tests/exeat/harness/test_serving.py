@@ -64,8 +64,8 @@ def test_two_projects_share_a_state_folder_and_nothing_else(project, tmp_path):
         with pytest.raises(exeat.Unavailable, match=r"another process manages .* the project test"):
             other.sandbox()
         other.write(agents("lead", project="other"))
-        theirs = other.sandbox(ours.name, agent="lead")
-        assert (theirs.created, other.names()) == (True, [ours.name])
+        theirs = other.sandbox("theirs", agent="lead")
+        assert (other.names(), project.names()) == (["theirs"], [ours.name])
         assert [it.exec(project.curl).stdout for it in (ours, theirs)] == ["200", "403"]
 
 
@@ -86,7 +86,7 @@ def test_an_edit_counts_at_once_unless_it_is_not_trusted(tmp_path):
 
 def test_an_unused_manager_ends_once_nothing_is_awake(tmp_path):
     with Managed(
-        tmp_path, agents("a", profiles={"brief": {"version": 1, "idle": "2s"}})
+        tmp_path, agents("a", profiles={"brief": {"version": 1, "idle": "1s"}})
     ) as project:
         with Running(project, project.command("sandbox serve", "--idle", "3s")) as running:
             running.wait_for(lambda: "managing" in running.log, "the manager")
@@ -114,6 +114,12 @@ def test_the_socket_refuses_another_user(monkeypatch):
         monkeypatch.setattr(os, "geteuid", lambda: os.getuid() + 1)
         with pytest.raises(exeat.Forbidden, match="another user's"):
             require_neighbour(ours)
+
+
+def test_a_caller_refuses_another_users_socket(project, box, monkeypatch):
+    monkeypatch.setattr(os, "geteuid", lambda: os.getuid() + 1)
+    with pytest.raises(exeat.Forbidden, match="another user's"):
+        project.local.dial().close()
 
 
 def test_a_file_is_one_manager_however_it_is_spelt(project, tmp_path, monkeypatch):
