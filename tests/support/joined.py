@@ -102,9 +102,9 @@ class Site(ExitStack):
         return self.fleet.joined(folder, self.fleet.enrolment(identity), config)
 
     @asynccontextmanager
-    async def station(self, identity="web", **options):
+    async def station(self, identity="web", engine="auto", **options):
         machine = await asyncio.to_thread(self.machine, identity, **options)
-        async with Station.open(load(machine.file)) as station:
+        async with Station.open(load(machine.file), engine=engine) as station:
             yield station
 
     @asynccontextmanager
@@ -120,13 +120,19 @@ class Site(ExitStack):
         return agent
 
     def rows(self, **wanted):
-        return self.lines("audit", **wanted)
+        query = "limit=1000&newest_first=false"
+        page = self.fleet.ask("GET", f"/v1/audit/requests?{query}", self.fleet.admin).json
+        assert page["cursor"] is None
+        return _matching(page["rows"], wanted)
 
     def lines(self, words, **wanted):
         done = self.fleet.exeat(words, "--format", "jsonl")
         assert done.returncode == 0, done.stderr
-        rows = map(json.loads, done.stdout.splitlines())
-        return [row for row in rows if all(row[key] == value for key, value in wanted.items())]
+        return _matching(map(json.loads, done.stdout.splitlines()), wanted)
+
+    def revoke(self, agent):
+        reply = self.fleet.ask("POST", "/v1/revocations", self.fleet.admin, {"agent": agent})
+        assert reply.status == 200, reply.text
 
     def records(self, kind):
         """Straight from the archive of a broker that runs in this process."""
@@ -136,25 +142,28 @@ class Site(ExitStack):
         return [record for record in found if record.get("type") == kind]
 
 
+def _matching(rows, wanted):
+    return [row for row in rows if all(row[key] == value for key, value in wanted.items())]
+
+
 class Agent:
     def __init__(self, site, session, address):
         self.site, self.session, self.address = site, session, address
         self.station, self.broker = session.station, session.station.broker
 
-    def open(self, path="/", method="GET", token=None):
+    def open(self, path="/", method="GET", token=None, headers=None):
         """Blocks, and gives the connection and its reply, of which only the head has been read."""
         context = ssl.create_default_context(cadata=self.session.ca_pem.decode())
         line = http.client.HTTPSConnection(*self.address, timeout=30, context=context)
         line.set_tunnel(*self.site.host.split(":")[:1], self.site.api.port)
-        headers = (
-            {"Authorization": f"Bearer {self.session.placeholders.of(token)}"} if token else {}
-        )
-        line.request(method, path, headers=headers)
+        if token:
+            headers = {"Authorization": f"Bearer {self.session.placeholders.of(token)}"}
+        line.request(method, path, headers=headers or {})
         return line, line.getresponse()
 
-    async def get(self, path="/", method="GET", token=None):
+    async def get(self, path="/", method="GET", token=None, headers=None):
         def ask():
-            line, reply = self.open(path, method, token)
+            line, reply = self.open(path, method, token, headers)
             try:
                 return Answer(reply.status, reply.headers["Exeat-Denied"], reply.read())
             finally:

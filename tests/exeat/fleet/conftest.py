@@ -1,11 +1,20 @@
 import pytest
 
 from tests.support.joined import Site
+from tests.support.serve import warm
+from tests.support.stores import StoreServers
 
 
 @pytest.fixture(autouse=True)
 def own_state(tmp_path, monkeypatch):
-    monkeypatch.setenv("EXEAT_HOME", str(tmp_path / "sidecar-state"))
+    warm(home := tmp_path / "sidecar-state")
+    monkeypatch.setenv("EXEAT_HOME", str(home))
+
+
+@pytest.fixture(scope="package")
+def servers():
+    with StoreServers() as servers:
+        yield servers
 
 
 @pytest.fixture(scope="module")

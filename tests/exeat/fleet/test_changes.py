@@ -80,7 +80,7 @@ async def test_a_change_never_lengthens_a_run(site):
 
 
 async def test_a_chain_is_renewed_under_a_stream_and_keeps_its_secret(site):
-    site.change(agents={"lead": site.config["agents"]["lead"] | {"ttl": "6s"}})
+    site.change(agents={"lead": site.config["agents"]["lead"] | {"ttl": "5s"}})
     site.api.answer = site.stream
     async with site.sidecar() as agent:
         first, cut = agent.session.chain, await agent.streaming()

@@ -22,7 +22,6 @@ from policies.grants import Grant
 from tests.support.brokers import decide, until
 from tests.support.joined import REAL, Site
 from tests.support.serve import Project
-from tests.support.stores import StoreServers
 
 pytestmark = pytest.mark.slow
 
@@ -67,7 +66,7 @@ def whole(request, tmp_path_factory):
     with ExitStack() as stack:
         more = {}
         if request.param == "redis and postgres":
-            more["stores"] = stack.enter_context(StoreServers()).fresh()
+            more["stores"] = request.getfixturevalue("servers").fresh()
         site = stack.enter_context(Site(folder, lambda site: budgets(site) | more))
         if request.param == "in-process":
             project = Project(folder / "alone", site.config)
@@ -87,6 +86,10 @@ async def refused(work):
     with pytest.raises(Refusal) as caught:
         await work
     return caught.value
+
+
+def context_of(session):
+    return Context(session.chain, "box", session.caller.launched_by, "rev", "none")
 
 
 def petition(chain, url="https://api.test:443/pay?to=shop"):
@@ -195,12 +198,12 @@ async def test_an_agent_that_ends_gives_back_its_blocks_and_is_forgotten(world):
 
 
 async def test_a_tab_is_charged_once_however_often_it_is_told(world):
-    async with world.agent("timed") as (broker, chain, _):
+    async with world.agent("timed") as (broker, chain, session):
         tab = broker.tab(chain)
         for total in (4, 4, 9):
             await tab.charge({"cpu_seconds": total * 10**6})
         assert (await refused(tab.charge({"cpu_seconds": 11 * 10**6}))).code is Code.BUDGET_SPENT
-        await tab.close({"cpu_seconds": 12 * 10**6}, Context(chain, "box", "ops", "", "none"), {})
+        await tab.close({"cpu_seconds": 12 * 10**6}, context_of(session), {})
     assert world.account(chain.path).cpu_seconds_used == 12
     assert [
         each["cpu_seconds"] for each in world.records("usage") if each["agent"] == chain.path
@@ -208,8 +211,8 @@ async def test_a_tab_is_charged_once_however_often_it_is_told(world):
 
 
 async def test_records_are_in_a_log_that_verifies(world):
-    async with world.agent("lead") as (broker, chain, _):
-        recorder = broker.recorder(Context(chain, "box", "ops", "rev", "none"))
+    async with world.agent("lead") as (broker, _, session):
+        recorder = broker.recorder(context_of(session))
         decision = decide(recorder, "/recorded")
         await broker.flushed()
         recorder.outcome(decision, status=200, bytes_sent=1, bytes_received=2)

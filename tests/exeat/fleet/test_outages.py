@@ -5,11 +5,12 @@ from contextlib import ExitStack, suppress
 
 import pytest
 
+from broker.verify import verify_archive
+from exeat.service.revisions import Rulebook
 from policies.errors import Code, Refusal
 from tests.support.brokers import until
 from tests.support.fleet import Fleet
 from tests.support.joined import REAL, Site, Switchboard
-from tests.support.stores import StoreServers
 
 pytestmark = pytest.mark.slow
 
@@ -31,12 +32,14 @@ async def test_a_revocation_ends_an_open_stream(site):
         assert (await agent.get()).code == "chain_revoked"
 
 
-async def test_a_sidecar_that_is_cut_off_carries_on_within_its_leases(site, board):
+async def test_a_sidecar_that_is_cut_off_carries_on_within_its_leases(site, board, monkeypatch):
+    monkeypatch.setattr("broker.remote.secrets.SLACK", 0.2)
+    monkeypatch.setattr("broker.remote.line.PATIENCE", 0.2)
     async with site.sidecar(url=board.url) as agent:
         assert (await agent.get(token="token")).status == 200
         board.targets.clear()
         board.hang_up()
-        await asyncio.sleep(3.5)  # the secret is now overdue
+        await asyncio.sleep(1.3)  # the secret is now overdue
         assert (await agent.get(token="token")).status == 200
         assert site.api.requests[-1]["Authorization"] == f"Bearer {REAL}"
         with pytest.raises(Refusal) as caught:
@@ -72,18 +75,25 @@ async def test_in_silence_it_stops_before_its_leases_are_forfeited_and_then_reco
     [lost] = [each for each in forfeits() if each["meter"] == "requests"]
     [account] = [each for each in stores.ledger.accounts() if each.agent == "lead/silent"]
     assert account.requests_used == lost["reported"] + lost["forfeited"] + 1
-    assert site.fleet.exeat("audit verify").returncode == 0
+    assert verify_archive(stores.archive).problems == []
 
 
-async def test_a_replica_that_cannot_read_its_stores_vouches_for_nothing(site, monkeypatch):
-    site.change(**BRIEF)
+@pytest.mark.parametrize(
+    ("store", "method"), [("revocations", "version"), ("rules", "follow_pushes")]
+)
+async def test_a_replica_that_cannot_read_a_store_vouches_for_nothing(
+    site, monkeypatch, store, method
+):
+    site.change(service={"offline": 1})
+    service = site.fleet.service
+    stores = {"revocations": service.stores.revocations, "rules": service.part(Rulebook)}
 
     def failing():
         raise Refusal(Code.LEDGER_FAILED, "the store is away")
 
     async with site.sidecar() as agent:
         with monkeypatch.context() as patch:
-            patch.setattr(site.fleet.service.stores.revocations, "version", failing)
+            patch.setattr(stores[store], method, failing)
             await agent.until("broker_unreachable")
         await agent.until(None)
 
@@ -109,7 +119,7 @@ async def test_under_strict_nothing_leaves_that_the_broker_has_not_recorded(
 async def test_a_revoked_token_cuts_its_sidecars_off(site):
     site.api.answer = site.stream
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("broker.remote.shipper.PATIENCE", 1)
+        patch.setattr("broker.remote.shipper.PATIENCE", 0.3)
         async with site.sidecar(identity="web-gone") as agent:
             cut = await agent.streaming()
             assert site.fleet.ask("DELETE", "/v1/tokens/web-gone", site.fleet.admin).status == 200
@@ -125,9 +135,10 @@ async def test_a_removed_identity_cuts_its_sidecars_off_until_it_is_back(site):
         await agent.until(None, token="token")
 
 
-async def test_killing_a_replica_or_a_store_under_load_loses_no_record_and_no_charge(tmp_path):
+async def test_killing_a_replica_or_a_store_under_load_loses_no_record_and_no_charge(
+    tmp_path, servers
+):
     with ExitStack() as stack:
-        servers = stack.enter_context(StoreServers())
         site = stack.enter_context(Site(tmp_path, {"stores": servers.fresh()}, Fleet))
         second = stack.enter_context(site.fleet.replica())
         board = stack.enter_context(Switchboard(second.url, site.fleet.url))
@@ -162,7 +173,7 @@ async def test_killing_a_replica_or_a_store_under_load_loses_no_record_and_no_ch
                 extra += 10**8
             stopping.set()
             await loading
-            assert site.fleet.exeat("revoke", "--agent", "lead").returncode == 0
+            site.revoke("lead")
             await until(lambda: agent.broker.revoked(agent.session.chain))
         rows = site.rows(decision="allow")
         [account] = site.lines("budget", agent="lead")

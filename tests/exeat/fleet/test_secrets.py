@@ -11,10 +11,10 @@ import pytest
 
 from broker.remote.line import Line
 from exeat.identity import Identity
+from tests.support.asker import Asker
 from tests.support.brokers import until
 from tests.support.fleet import Fleet
 from tests.support.joined import Site
-from tests.support.stores import StoreServers
 from tests.support.token_endpoints import (
     CLIENT,
     CLIENT_SECRET,
@@ -33,11 +33,11 @@ AWS = {"access_key": "AKIAR3ALR3ALR3ALR3AL", "secret_key": "r3al/Secr3t+Key01234
 
 
 class World(ExitStack):
-    def __init__(self, folder):
+    def __init__(self, folder, servers):
         super().__init__()
         self.vault = self.enter_context(VaultServer(folder / "vault"))
         self.accounts = self.enter_context(Accounts(self.vault))
-        self.stores = self.enter_context(StoreServers()).fresh()
+        self.stores = servers.fresh()
         self.site = self.enter_context(Site(folder, self._config, Fleet, env=self.vault.environ))
 
     def _config(self, site):
@@ -49,7 +49,7 @@ class World(ExitStack):
         put("secret/aws", **AWS)
         put("secret/db", username="the-user-of-it", password="the-password-of-it")
         put("secret/oauth", client_secret=CLIENT_SECRET, refresh_token=self.oauth.refresh_tokens[0])
-        for name in ("one", "two"):
+        for name in ("one", "two", "mixed"):
             put(f"secret/agents/{name}", token=f"the-own-token-of-{name}")
         oauth = {"kind": "oauth2", "grant": "refresh_token", "client_id": CLIENT}
         app = {"kind": "github-app", "app_id": "7", "installation_id": 42, "owner": "acme"}
@@ -70,6 +70,7 @@ class World(ExitStack):
         granted = {
             **dict.fromkeys(("one", "two"), ("kv", "own")),
             "leased": ("user", "password"),
+            "mixed": ("user", "own"),
             "signing": ("hook", "mtls", "aws", "db"),
             "refreshing": ("oauth",),
             "installed": ("app",),
@@ -90,8 +91,8 @@ class World(ExitStack):
 
 
 @pytest.fixture(scope="module")
-def whole(tmp_path_factory):
-    with World(tmp_path_factory.mktemp("secrets")) as world:
+def whole(tmp_path_factory, servers):
+    with World(tmp_path_factory.mktemp("secrets"), servers) as world:
         yield world
 
 
@@ -164,9 +165,18 @@ async def test_a_vault_lease_is_one_agents_and_ends_with_it_or_with_its_revocati
         assert len(users) == 2
         await agents[0].session.end()
         await until(lambda: list(users.items()) == logins[1:])
-        revoked = await asyncio.to_thread(world.site.fleet.exeat, "revoke", "--agent", "leased")
-        assert revoked.returncode == 0
+        world.site.revoke("leased")
         await until(lambda: not users)
+
+
+async def test_a_lease_ends_with_its_grant_though_the_sidecar_keeps_asking(world):
+    site, users = world.site, world.accounts.users
+    asker, before = Asker(site), set(users)
+    binding = asker.bind("mixed")
+    assert asker.secret(binding, "user") in users
+    site.change(agents={"mixed": site.config["agents"]["mixed"] | {"secrets": ["own"]}})
+    assert asker.secret(binding, "own") == "the-own-token-of-mixed"
+    await until(lambda: set(users) <= before)
 
 
 async def test_kinds_that_sign_or_log_in_have_what_they_need(world):
