@@ -172,7 +172,7 @@ class OnASmallDisk(Project):
     """Its commands run in a mount namespace where the state folder is a small tmpfs."""
 
     def __enter__(self):
-        self.home.mkdir()
+        self.home.mkdir(exist_ok=True)
         script = 'mount -t tmpfs -o size=16m,mode=700 small "$0" && echo mounted && exec cat'
         command = [program("unshare"), "--map-root-user", "--mount", "sh", "-c", script, self.home]
         self._holder = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
