@@ -6,6 +6,7 @@ import re
 import string
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from urllib.parse import unquote_to_bytes
 
 from tokenizer.shapes import looks_like_a_token
@@ -67,7 +68,11 @@ class Credential:
 class CredentialReader:
     def __init__(self, names: Mapping[bytes, str]) -> None:
         self._names = names  # by placeholder
-        self._any = re.compile(b"(%s)" % (b"|".join(map(re.escape, self._names)) or b"(?!)"))
+
+    @cached_property
+    def _any(self) -> re.Pattern[bytes]:
+        """Compiled late, since it is a good part of the time that a warm claim takes."""
+        return re.compile(b"(%s)" % (b"|".join(map(re.escape, self._names)) or b"(?!)"))
 
     def read(self, value: bytes, declared: frozenset[str]) -> Credential:
         """Only the secrets in `declared` are named; other placeholders stay as text."""

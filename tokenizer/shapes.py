@@ -24,7 +24,11 @@ _LONG_RUN = re.compile(rb"[A-Za-z0-9]{20}")
 def invent(shape: Shape) -> str:
     alphabet = ALPHABETS[shape.alphabet]
     count = shape.length - len(shape.prefix)
-    return shape.prefix + "".join(secrets.choice(alphabet) for _ in range(count))
+    number, characters = secrets.randbelow(len(alphabet) ** count), []  # one call to the kernel
+    for _ in range(count):
+        number, index = divmod(number, len(alphabet))
+        characters.append(alphabet[index])
+    return shape.prefix + "".join(characters)
 
 
 def imitate(secret: Secret) -> str:
