@@ -18,10 +18,13 @@ log = logging.getLogger(__name__)
 def ship(service: Service, who: Principal, body: Shipment) -> Receipt:
     """Add records to a writer's journal, and learn where the broker's copy ends."""
     # Only at its start: after that the signed head says whose it is, when the writer is forgotten.
-    if service.archive.shelf.latest(body.writer) is None:
+    if latest := service.archive.shelf.latest(body.writer):
+        owner = latest.sidecar
+    else:
         writer = service.stores.writers.get(body.writer)
-        if writer is None or writer.identity != who.id:
-            raise Conflict("this identity did not register that writer")
+        owner = writer.identity if writer else ""
+    if owner != who.id:
+        raise Conflict("this identity did not register that writer")
     try:
         check_launchers(service.archive, who, body.lines)
         return receive(service.archive, who.id, body)
