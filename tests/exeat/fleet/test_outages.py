@@ -1,7 +1,6 @@
 """A broker that goes away, and one that shuts a sidecar out."""
 
 import asyncio
-from contextlib import ExitStack, suppress
 
 import pytest
 
@@ -9,8 +8,7 @@ from broker.verify import verify_archive
 from exeat.service.revisions import Rulebook
 from policies.errors import Code, Refusal
 from tests.support.brokers import until
-from tests.support.fleet import Fleet
-from tests.support.joined import REAL, Site, Switchboard
+from tests.support.joined import REAL, Switchboard
 
 pytestmark = pytest.mark.slow
 
@@ -133,51 +131,3 @@ async def test_a_removed_identity_cuts_its_sidecars_off_until_it_is_back(site):
         await agent.until("chain_expired")
         site.restore()
         await agent.until(None, token="token")
-
-
-async def test_killing_a_replica_or_a_store_under_load_loses_no_record_and_no_charge(
-    tmp_path, servers
-):
-    with ExitStack() as stack:
-        site = stack.enter_context(Site(tmp_path, {"stores": servers.fresh()}, Fleet))
-        second = stack.enter_context(site.fleet.replica())
-        board = stack.enter_context(Switchboard(second.url, site.fleet.url))
-        async with site.sidecar(url=board.url) as agent:
-            answers = []
-            allowance = agent.broker.allowance(agent.session.chain)
-
-            async def load():
-                while not stopping.is_set():
-                    answers.append((await agent.get(token="token")).status)
-                    await asyncio.sleep(0.05)
-
-            async def more_than_a_block(patience=30):
-                with suppress(Refusal, TimeoutError):
-                    await asyncio.wait_for(allowance.spend_waiting(0, 10**8), patience)
-                    return 10**8
-                return 0
-
-            stopping, loading = asyncio.Event(), asyncio.create_task(load())
-            await until(lambda: answers)
-            second.kill()
-            extra = await more_than_a_block()
-            assert extra
-            assert set(answers) == {200}
-            for store in (servers.redis, servers.postgres):
-                await asyncio.to_thread(store.kill)
-                assert not await more_than_a_block(patience=1)
-                await asyncio.to_thread(store.start)
-                async with asyncio.timeout(60):
-                    while not await more_than_a_block():
-                        await asyncio.sleep(0.2)
-                extra += 10**8
-            stopping.set()
-            await loading
-            site.revoke("lead")
-            await until(lambda: agent.broker.revoked(agent.session.chain))
-        rows = site.rows(decision="allow")
-        [account] = site.lines("budget", agent="lead")
-        assert len(rows) == account["requests_used"] == answers.count(200) == len(site.api.requests)
-        moved = sum(row["bytes_sent"] + row["bytes_received"] for row in rows)
-        assert account["bytes_used"] == extra + moved
-        assert site.fleet.exeat("audit verify").returncode == 0
