@@ -4,14 +4,18 @@ A browser sends a host's cookies to every port of it, so on 127.0.0.1 any other 
 its user visits would be given the sign-in. Under `.localhost`, a random name is this one's alone.
 """
 
+import errno
 import hmac
-import ipaddress
 import secrets
+import socket
 import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 
 from exeat.office.tokens import digest
-from exeat.service.errors import Forbidden, Unauthenticated
+from exeat.service.errors import Unauthenticated
 from exeat.service.service import Service
+from policies.errors import ExeatError
 
 LIFE = 900
 
@@ -37,11 +41,18 @@ class Entrance:
     def spend(self) -> None:
         self._key = ""
 
-    def check_host(self, host: str) -> None:
-        """Another site's name that has been pointed at loopback (DNS rebinding) gets nothing."""
+
+@contextmanager
+def holding_ipv6(port: int) -> Iterator[None]:
+    """A browser tries ::1 first for a name under `.localhost`, and would take the link there.
+
+    Bound and not listening, the port is nobody else's, and the browser goes on to 127.0.0.1.
+    """
+    with ExitStack() as held:
         try:
-            own = ipaddress.ip_address(host).is_loopback
-        except ValueError:
-            own = host in ("localhost", self.host)
-        if not own:
-            raise Forbidden("this console does not go by that name", "use the link that it printed")
+            held.enter_context(socket.socket(socket.AF_INET6)).bind(("::1", port))
+        except OSError as error:
+            if error.errno not in (errno.EAFNOSUPPORT, errno.EADDRNOTAVAIL):  # no IPv6 here
+                reason = f"another program has [::1]:{port}, where a browser would look first"
+                raise ExeatError(reason, "choose another port with --port") from None
+        yield

@@ -1,5 +1,6 @@
 """Checking the whole log in the background. Its state is a paper, so any replica can show it."""
 
+import logging
 import threading
 import time
 from contextlib import suppress
@@ -72,6 +73,9 @@ class Verifier:
             state.report = verify_archive(self._service.archive, progress=progress)
         except (ExeatError, OSError) as error:
             state.failure = str(error)
+        except Exception:  # or it would seem to run, and then never to have been started
+            logging.getLogger(__name__).exception("the check of the log failed")
+            state.failure = "the service's own log has the cause"
         with suppress(ExeatError):  # the store is down, and the last note will expire
             self._note(state)
 

@@ -18,6 +18,7 @@ _BLANK = re.compile(
     "[\u034f\u115f\u1160\u17b4\u17b5\u180b-\u180f\u2800\u3164\ufe00-\ufe0f\uffa0"
     "\U000e0100-\U000e01ef]"
 )
+_LAST = datetime(9999, 1, 1, tzinfo=UTC).timestamp()
 
 FINDINGS = {
     "placeholder_misuse": "Placeholder sent to the wrong host",
@@ -40,7 +41,10 @@ def visible(value: object) -> object:
 
 
 def seconds_of(moment: str | float) -> float:
-    return datetime.fromisoformat(moment).timestamp() if isinstance(moment, str) else moment
+    """A sandbox's host gives its own times, and no number of its may break everybody's page."""
+    if isinstance(moment, str):
+        return datetime.fromisoformat(moment).timestamp()
+    return min(moment, _LAST) if moment > 0 else 0
 
 
 def stamp(moment: str | float) -> str:
@@ -56,7 +60,7 @@ def brief(moment: str | float) -> str:
 
 
 def remaining(moment: float) -> str:
-    left = max(0, round(moment - time.time()))
+    left = max(0, round(seconds_of(moment) - time.time()))
     return format_duration(left - left % (3600 if left > 86400 else 60 if left > 600 else 1))
 
 

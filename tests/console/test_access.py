@@ -174,8 +174,11 @@ def test_only_an_approver_of_its_team_reads_and_answers_a_held_request(world, he
 
 def test_an_approval_for_a_time_is_listed_until_it_is_withdrawn(world, held):
     case, request = held
+    unread = world.data.begin("DELETE", "/depths?which=all", b"another body")
+    told = "1 other request that waits now would go too"
+    wait_until(lambda: told in world.admin.get(case).text, "its like")
     world.admin.post(f"{case}/approve", seconds=900)
-    assert request.result(60) == (200, None)
+    assert request.result(60) == unread.result(60) == (200, None)
     listed = world.admin.get("/approvals").text.partition("Approved for a time")[2]
     page = re.search(r"/approvals/\w+", listed)[0]
     assert "Withdraw the approval" in world.admin.get(page).text

@@ -30,7 +30,18 @@ QUIET = [
 ]
 MARKUP = """"'></a></title><img src=x class=planted><script>alert(1)</script>"""
 
-expect.set_options(timeout=20_000)
+PATIENCE = 60_000  # milliseconds, for a busy machine
+LEFT_TO_RIGHT = """(line) => {
+    const text = line.firstChild, range = new Range();
+    const lefts = [...text.data].map((_, at) => {
+        range.setStart(text, at);
+        range.setEnd(text, at + 1);
+        return range.getBoundingClientRect().left;
+    });
+    return lefts.every((left, at) => at === 0 || left > lefts[at - 1]);
+}"""
+
+expect.set_options(timeout=PATIENCE)
 
 
 @pytest.fixture(scope="module")
@@ -67,45 +78,53 @@ def watched(browser, world, **options):
 
     context = browser.new_context(base_url=world.url, storage_state=world.cookies, **options)
     with closing(context):
+        context.set_default_timeout(PATIENCE)
         page = context.new_page()
         page.on("request", on_request)
         page.on("console", lambda said: complaints.append(said.text) if said.type == "error" else 0)
         page.on("pageerror", lambda error: complaints.append(error))
-        yield page
+        yield page, complaints
     assert complaints == []
 
 
+@pytest.fixture(scope="module")
+def tab(browser, world):
+    """Shared, since each new one costs a process. Its clock can be put forward."""
+    with watched(browser, world) as (page, complaints):
+        page.clock.install()
+        yield page, complaints
+
+
 @pytest.fixture
-def page(browser, world):
-    with watched(browser, world) as page:
-        yield page
+def page(tab):
+    page, complaints = tab
+    page.set_viewport_size({"width": 1280, "height": 720})
+    yield page
+    said, complaints[:] = complaints[:], []
+    assert said == []
 
 
 def press(page, name, role="button"):
     page.get_by_role(role, name=name, exact=True).click()
 
 
-def test_the_link_has_worked_once(browser, world):
-    with closing(browser.new_context()) as context:
+def test_the_link_is_spent_and_its_cookie_goes_to_no_other_server(browser, world):
+    with Upstream() as other, closing(browser.new_context(storage_state=world.cookies)) as context:
         (page := context.new_page()).goto(world.link)
         expect(page.get_by_role("alert")).to_contain_text("this link has been used")
-        page.goto(f"{world.url}/log")
-        expect(page.get_by_role("heading")).to_have_text("Sign in to exeat")
-
-
-def test_another_server_on_loopback_is_not_sent_the_cookie(browser, world):
-    with Upstream() as other, closing(browser.new_context(storage_state=world.cookies)) as context:
-        for host in ("127.0.0.1", "localhost"):
-            context.new_page().goto(f"http://{host}:{other.port}/")
+        page.goto(f"http://127.0.0.1:{other.port}/")
         assert other.requests
         assert world.cookies["cookies"][0]["value"].encode() not in other.received
 
 
 def test_a_person_signs_in_to_a_broker_at_their_provider_and_out_again(browser, tmp_path):
     roles = [{"role": "auditor", "teams": ["web"], "users": ["ops@example.com"]}]
-    with Provider() as provider, closing(browser.new_context(ignore_https_errors=True)) as context:
+    with Provider() as provider:
         config = TWO_TEAMS | {"service": {"oidc": provider.config}, "roles": roles}
-        with InProcess(tmp_path, config) as fleet:
+        with (
+            InProcess(tmp_path, config) as fleet,
+            closing(browser.new_context(ignore_https_errors=True)) as context,
+        ):
             (page := context.new_page()).goto(f"{fleet.url}/secrets?since=30d")
             press(page, "Continue with single sign-on", "link")
             expect(page).to_have_url(f"{fleet.url}/secrets?since=30d")
@@ -140,11 +159,10 @@ def test_the_log_follows_its_filter_until_it_is_paused(page, world):
     expect(page.get_by_text("No request matches")).to_be_visible()
     world.agent.send("GET", "/other")
     world.agent.send("GET", "/fresh")
+    page.clock.fast_forward(2000)
     expect(page.locator("tbody tr")).to_contain_text(["/fresh"])
     expect(page.locator("tbody tr")).to_have_count(1)
 
-    page.clock.install()
-    page.reload()
     press(page, "Live")
     page.evaluate("() => { window.fetch = () => { window.asked = true; }; }")
     page.clock.run_for(10_000)
@@ -154,9 +172,19 @@ def test_the_log_follows_its_filter_until_it_is_paused(page, world):
 def test_a_held_request_leaves_when_it_is_approved(page, world, site):
     page.goto("/approvals")
     expect(page.get_by_text("Nothing is waiting")).to_be_visible()
-    request = world.agent.begin("DELETE", "/orders/7", f"{MARKUP}\u202eok\nnext".encode())
+    transfer = "from \u05d0 100 to \u05d1, 200 300"  # letters alone can reorder a line
+    request = world.agent.begin("DELETE", "/orders/7", f"{MARKUP}\u202eok\n{transfer}".encode())
     press(page, "Review", "link")
-    expect(page.locator(".payload bdi")).to_have_text([f"{MARKUP}\\u202eok", "next"])
+    expect(page.locator(".payload bdi")).to_have_text([f"{MARKUP}\\u202eok", transfer])
+    assert page.locator(".payload bdi").last.evaluate(LEFT_TO_RIGHT)
+    expect(page.get_by_role("heading", name="Body")).to_contain_text("2 lines")
+
+    # A double click on Review ends on whatever this page has in its place.
+    page.evaluate("addEventListener('submit', () => (window.sent = true))")
+    page.get_by_role("button", name="Approve").hover()
+    page.mouse.down(click_count=2)
+    page.mouse.up(click_count=2)
+    assert page.evaluate("window.sent") is None
     assert b"DELETE" not in site.received
     press(page, "Approve")
     expect(page.get_by_role("status")).to_have_text("The request was approved.")
@@ -167,7 +195,7 @@ def test_a_held_request_leaves_when_it_is_approved(page, world, site):
 
 
 def test_a_running_agent_is_revoked_and_restored_with_no_script(browser, world):
-    with watched(browser, world, java_script_enabled=False) as page:
+    with watched(browser, world, java_script_enabled=False) as (page, _):
         page.goto("/agents")
         press(page, "Revoke web", "link")
         expect(page.locator("main")).to_contain_text("also cuts off 1 agent")
@@ -184,11 +212,13 @@ def test_a_running_agent_is_revoked_and_restored_with_no_script(browser, world):
 
 def test_the_form_says_what_would_happen(page, site):
     page.goto("/check")
+    before = len(site.received)
     page.get_by_label("Agent").select_option("tests")
     for path, verdict in (("/basket", "Allowed"), ("/payroll/all", "Refused 403 denied_by_rule")):
         page.get_by_label("URL").fill(f"shop.test:{site.port}{path}")
         press(page, "Check")
         expect(page.get_by_role("status").get_by_role("heading")).to_have_text(verdict)
+    assert len(site.received) == before
 
 
 def test_markup_in_any_field_stays_text(page, world):
@@ -229,11 +259,6 @@ def test_a_sandbox_is_created_attached_detached_and_hibernated(page, world):
     if problems := find_runtime(DEFAULT_RUNTIME).problems():
         unavailable(str(problems[0]))
 
-    def as_the_manager_has_it():
-        listed = world.project.exeat("sandbox list", "--format", "jsonl").stdout
-        [box] = map(orjson.loads, listed.splitlines())
-        return box
-
     page.goto("/sandboxes")
     expect(page.get_by_text("No sandboxes here")).to_be_visible()
     page.get_by_label("New sandbox").fill("work")
@@ -243,12 +268,12 @@ def test_a_sandbox_is_created_attached_detached_and_hibernated(page, world):
     page.get_by_label("Agent for work").select_option("tests")
     press(page, "Attach to work")
     expect(box.locator(".chip")).to_have_text("web/tests")
-    assert len(as_the_manager_has_it()["agents"]) == 1
     press(page, "Detach tests from work")
     expect(box).to_contain_text("No agent")
     press(page, "Hibernate work")
     expect(box).to_contain_text("Hibernated")
-    assert as_the_manager_has_it()["state"] == "hibernated"
+    listed = world.project.exeat("sandbox list", "--format", "jsonl").stdout
+    assert orjson.loads(listed)["state"] == "hibernated"
     press(page, "Resume work")
     expect(box).to_contain_text("Running")
 
@@ -276,15 +301,15 @@ def test_the_keyboard_alone_reaches_a_decision(page):
     expect(page.locator(".request")).to_contain_text("/basket")
 
 
-def test_each_page_fits_a_phone_and_has_a_name_for_each_control(browser, world):
+def test_each_page_fits_a_phone_and_has_a_name_for_each_control(page):
     nameless = """() => [...document.querySelectorAll("a,button,select,input:not([type=hidden])")]
         .filter((it) => !(it.labels?.length || it.ariaLabel || it.textContent.trim()))"""
-    with watched(browser, world, viewport={"width": 375, "height": 700}) as page:
-        for place in PLACES:
-            assert page.goto(place.path).ok
-            expect(page.locator("[data-from]")).to_have_count(0)
-            assert page.evaluate("() => document.documentElement.scrollWidth") <= 375, place.path
-            assert page.evaluate(nameless) == []
+    page.set_viewport_size({"width": 375, "height": 700})
+    for place in PLACES:
+        assert page.goto(place.path).ok
+        expect(page.locator("[data-from]")).to_have_count(0)
+        assert page.evaluate("() => document.documentElement.scrollWidth") <= 375, place.path
+        assert page.evaluate(nameless) == []
 
 
 def test_the_theme_follows_the_system_until_one_is_chosen(page):

@@ -1,8 +1,10 @@
 """What a local console's pages say, set against the log itself."""
 
 import re
+import threading
 import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import pytest
@@ -13,11 +15,13 @@ from broker.scope import Scope
 from broker.search.terms import Filter
 from broker.segments import Segments
 from exeat.cli import main
-from exeat.console import ranks
+from exeat.console import ranks, verifying
 from exeat.console.charts import MAX_BARS, series
 from exeat.console.entrance import Entrance
 from exeat.console.rendering import PLACES
-from exeat.console.wording import seconds_of, visible
+from exeat.console.wording import brief, remaining, seconds_of, stamp, visible
+from exeat.service import lanes
+from exeat.service.routes import console as routes
 from exeat.service.routes import console_log
 from exeat.service.routes.audit import log_of
 from tests.console.visitors import Visitor
@@ -50,6 +54,36 @@ def test_a_chart_holds_each_request_of_its_span_once(console, seconds):
     for measure in ("allowed", "denied", "bytes_sent", "bytes_received"):
         assert chart.total(measure) == whole[measure]
         assert chart.top([measure]) >= max(each.totals[measure] for each in chart.buckets)
+
+
+@pytest.mark.parametrize("moment", [1e300, -1e300, float("inf"), float("nan")])
+def test_a_time_that_a_host_made_up_breaks_no_page(moment):
+    assert all(words(moment) for words in (stamp, brief, remaining))
+
+
+def test_slow_overviews_keep_no_approver_waiting(console, monkeypatch):
+    drawing, over, many = [], threading.Event(), lanes.THREADS["people"]
+
+    def slowly(*about):
+        drawing.append(about)
+        over.wait(60)
+
+    monkeypatch.setattr(routes, "series", slowly)
+    with ThreadPoolExecutor(many + 1) as crowd:
+        try:
+            overviews = crowd.map(console.visitor.get, ["/"] * many)
+            wait_until(lambda: len(drawing) >= routes.OVERVIEWS_AT_ONCE, "the overviews")
+            for _ in range(5):  # by the last, all have arrived
+                assert crowd.submit(console.visitor.get, "/approvals").result(20).status == 200
+        finally:
+            over.set()
+        assert {reply.status for reply in overviews} == {200}
+
+
+def test_a_check_that_crashes_says_so(console, monkeypatch):
+    monkeypatch.setattr(verifying, "verify_archive", lambda *_, **__: 1 / 0)
+    console.visitor.post("/integrity")
+    wait_until(lambda: "could not finish" in console.visitor.get("/integrity").text, "the end")
 
 
 def test_a_bar_leads_to_its_own_requests(console):

@@ -1,14 +1,20 @@
 import http.client
 import re
+import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import parse_qs, urlencode, urlsplit
 
 import pytest
 
 from exeat.cli import main
 from exeat.console import entrance
+from exeat.service import authentication, lanes
+from policies.errors import ExeatError
 from tests.console.visitors import Visitor
 from tests.support.fleet import TWO_TEAMS, InProcess
 from tests.support.oidc import Provider
+from tests.support.programs import free_port, wait_until
 
 BROWSER = {"Sec-Fetch-Mode": "navigate"}
 
@@ -139,11 +145,56 @@ def test_a_browser_gets_its_cookie_only_under_the_consoles_own_name(local):
     assert signed_in(visitor)
 
 
-@pytest.mark.parametrize("host", ["rebound.test", "other.localhost", "127.0.0.1.rebound.test"])
+@pytest.mark.parametrize("host", ["rebound.test", "127.0.0.1.rebound.test"])
 def test_a_name_that_was_pointed_at_loopback_gets_nothing(local, host):
     visitor = Visitor(local)
     assert visitor.get(local.link(), {"Host": host}).status == 403
     assert not signed_in(visitor)
+
+
+def on_ipv6(port=0):
+    return socket.create_server(("::1", port), family=socket.AF_INET6)
+
+
+def test_nobody_else_can_listen_where_a_browser_looks_first(local, tmp_path):
+    """It tries ::1 for a name under .localhost, and would take the unspent link there."""
+    try:
+        squatter = on_ipv6(port := free_port())
+    except OSError:
+        pytest.skip("loopback has no IPv6")
+    second = InProcess(tmp_path, face="console")
+    second.url = f"http://127.0.0.1:{port}"
+    with squatter, pytest.raises(ExeatError, match="another program has"), second:
+        pass
+    with pytest.raises(OSError, match="in use"), on_ipv6(urlsplit(local.url).port):
+        pass
+
+
+def test_a_provider_that_hangs_keeps_out_nobody_with_a_token(fleet, provider, monkeypatch):
+    answer, hanging, over = provider.answer, [], threading.Event()
+
+    def hang(*request):
+        hanging.append(request)
+        over.wait(60)
+        return answer(*request)
+
+    def come_back(state):
+        (visitor := Visitor(fleet)).cookies |= {"__Host-exeat-attempt": state}
+        return visitor.get(f"/sign-in/callback?state={state}&code={state}")
+
+    monkeypatch.setattr(provider, "answer", hang)
+    monkeypatch.setattr("exeat.office.provider.TIMEOUT", 60)
+    leaving, returning = lanes.THREADS["strangers"], authentication.THREADS["new"]
+    token = fleet.token("approver")
+    with ThreadPoolExecutor(leaving + returning + 1) as crowd:
+        try:
+            for _ in range(leaving):
+                crowd.submit(Visitor(fleet).get, "/sign-in/provider")
+            crowd.map(come_back, map(str, range(returning)))
+            wait_until(lambda: len(hanging) == leaving + returning, "the crowd")
+            assert signed_in(crowd.submit(Visitor, fleet, token).result(20))
+        finally:
+            over.set()
 
 
 def test_the_command_says_why_it_has_nothing_to_serve(tmp_path, monkeypatch, capsys):

@@ -1,4 +1,5 @@
-// Every page works without this. It adds the theme's switch, live updates and shorter URLs.
+// Every page works without this. It adds the theme's switch, live updates, shorter URLs, and a
+// guard against double clicks.
 "use strict";
 
 const EVERY = 2000; // milliseconds between two looks for news
@@ -82,6 +83,11 @@ function dropEmptyFields({ formData }) {
   for (const name of [...formData.keys()]) formData.delete(name);
   for (const [name, value] of filled) formData.append(name, value);
 }
+
+// A second click would act again, or on a button of the page that the first one opened.
+document.addEventListener("click", (click) => {
+  if (click.detail > 1 && click.target.closest("form[method=post] button")) click.preventDefault();
+});
 
 document.addEventListener("DOMContentLoaded", () => {
   document.getElementById("theme")?.addEventListener("click", switchTheme);

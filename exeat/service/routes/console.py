@@ -1,8 +1,10 @@
 """The console's frame, and the pages that sum the log up."""
 
+import asyncio
 import time
 from collections import Counter
 from collections.abc import AsyncIterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import lru_cache, partial
 from typing import ClassVar
@@ -24,6 +26,7 @@ from exeat.service.service import Service
 
 TOP = 6
 MAX_ROWS = 500
+OVERVIEWS_AT_ONCE = 4
 FINDINGS_SECONDS = 30  # for which the overview keeps them, as they take the whole log to find
 
 _SEVERITIES = ("high", "medium", "low")
@@ -48,6 +51,12 @@ async def show_errors_as_pages(service: Service) -> AsyncIterator[None]:
     yield
 
 
+@lifespan()
+async def finish_overviews(service: Service) -> AsyncIterator[None]:
+    yield
+    await asyncio.to_thread(service.part(_drawers).shutdown, cancel_futures=True)
+
+
 @route("GET", "/static/{name}", to=ANYONE, page=True)
 async def asset(name: str) -> web.Response:
     if not (found := assets().get(name)):
@@ -57,7 +66,7 @@ async def asset(name: str) -> web.Response:
 
 
 @route("GET", "/", to=ANY_ROLE, page=True)
-def overview(
+async def overview(
     service: Service, who: Principal, request: web.Request, query: Overview
 ) -> web.Response:
     if not who.has(Role.AUDITOR):
@@ -78,7 +87,10 @@ def overview(
             "refusals": ranks.top(["code", "host"], "denied", TOP),
         }
 
-    return Visit(service, who, request).page("overview", work, query=query)
+    page = Visit(service, who, request).page
+    return await asyncio.wrap_future(
+        service.part(_drawers).submit(page, "overview", work, query=query)
+    )
 
 
 @route("GET", "/findings", to=Role.AUDITOR, page=True)
@@ -105,8 +117,7 @@ def gravest_findings(
         where, scope = query.filter, query.scope(who)
         if where.since is not None and query.since.isalnum():  # such as 24h, which moves
             where = replace(where, since=where.since // FINDINGS_SECONDS * FINDINGS_SECONDS)
-        found = _recently_found(service, scope, where, time.time() // FINDINGS_SECONDS)
-        return {"findings": sorted(found, key=_gravity)[:TOP]}
+        return {"findings": _gravest(service, scope, where, time.time() // FINDINGS_SECONDS)}
 
     return Visit(service, who, request).page("gravest", work)
 
@@ -129,9 +140,14 @@ def secrets(service: Service, who: Principal, request: web.Request, query: Uses)
     return Visit(service, who, request).page("secrets", work, query=query)
 
 
+def _drawers(service: Service) -> ThreadPoolExecutor:
+    """Any role may open `/`, so an auditor's overview would hold a thread that approvers need."""
+    return ThreadPoolExecutor(OVERVIEWS_AT_ONCE, "overviews")
+
+
 @lru_cache(maxsize=16)
-def _recently_found(service: Service, scope: Scope, where: Filter, turn: float) -> list[Finding]:
-    return log_of(service).findings(scope, where.since, where.until)
+def _gravest(service: Service, scope: Scope, where: Filter, turn: float) -> list[Finding]:
+    return sorted(log_of(service).findings(scope, where.since, where.until), key=_gravity)[:TOP]
 
 
 def _gravity(finding: Finding) -> int:

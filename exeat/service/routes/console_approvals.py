@@ -12,6 +12,8 @@ from exeat.service.routes.office import office_of
 from exeat.service.routing import route
 from exeat.service.service import Service
 
+MAX_CASES = 200  # in each list, the oldest first
+
 
 class Answered(BaseModel):
     answered: Literal["", "approved", "denied"] = ""
@@ -35,14 +37,18 @@ def cases(service: Service, who: Principal, request: web.Request, query: Answere
         }
 
     answers = who.scope(*may.ANSWERS).covers
-    return Visit(service, who, request).page("approvals", work, query=query, answers=answers)
+    page = Visit(service, who, request).page
+    return page("approvals", work, query=query, answers=answers, most=MAX_CASES)
 
 
 @route("GET", "/approvals/{id}", to=may.ANSWERS, page=True)
 def case(service: Service, who: Principal, request: web.Request, id: str) -> web.Response:
-    found = office_of(service, who).case(id)
+    office = office_of(service, who)
+    found = office.case(id)
+    others = (it for it in office.cases(None) if it.state == "pending" and it.id != found.id)
+    alike = sum(it.kind == found.kind for it in others)
     lines = found.body.decode(errors="backslashreplace").removesuffix("\n").split("\n")
-    return Visit(service, who, request).page("case", case=found, lines=lines)
+    return Visit(service, who, request).page("case", case=found, lines=lines, alike=alike)
 
 
 @route("POST", "/approvals/{id}/approve", to=may.ANSWERS, page=True)

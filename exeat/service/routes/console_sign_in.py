@@ -3,23 +3,24 @@
 import asyncio
 import hmac
 import re
-from collections.abc import Awaitable
+from collections.abc import AsyncIterator, Awaitable
+from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import quote, unquote, urlsplit
 
 from aiohttp import web
 from pydantic import BaseModel
 
-from exeat.console.entrance import Entrance
+from exeat.console.entrance import Entrance, holding_ipv6
 from exeat.console.rendering import Visit, address, see
 from exeat.office.provider import Attempt
-from exeat.office.tokens import digest
+from exeat.office.tokens import TOKEN, digest
 from exeat.service import sessions
 from exeat.service.authentication import Authenticator
 from exeat.service.credentials import Credentials, Proof
 from exeat.service.errors import Forbidden, NotFound, Unauthenticated, to_wire
 from exeat.service.oidc import Verifier
 from exeat.service.principal import ANONYMOUS
-from exeat.service.routing import ANY_ROLE, ANYONE, route
+from exeat.service.routing import ANY_ROLE, ANYONE, lifespan, route
 from exeat.service.service import Service
 from policies.errors import ExeatError
 
@@ -27,6 +28,8 @@ ATTEMPT_SECONDS = 600
 
 # One slash, and then nothing that a browser could read as the start of another host.
 _OWN_PAGE = re.compile(r"/(?:[a-z][!-\[\]-~]{0,1000}|\?[!-~]{0,1000})?")
+# Apart, so that a provider that hangs keeps out nobody who has a token.
+_asking_provider = ThreadPoolExecutor(4, "provider")
 
 
 class Onward(BaseModel):
@@ -51,17 +54,20 @@ class Return(BaseModel):
     error: str = ""
 
 
+@lifespan(only="console")
+async def hold_the_port(service: Service) -> AsyncIterator[None]:
+    with holding_ipv6(urlsplit(service.url).port or 80):
+        yield
+
+
 @route("GET", "/sign-in", to=ANYONE, page=True)
 async def sign_in(service: Service, request: web.Request, query: Onward) -> web.Response:
-    if service.face == "console":
-        service.part(Entrance).check_host(request.url.host or "")
     return _form(service, request, query.page)
 
 
 @route("GET", "/sign-in/link", to=ANYONE, page=True, only="console")
 async def by_link(service: Service, request: web.Request, query: Link) -> web.Response:
     entrance, url = service.part(Entrance), request.url
-    entrance.check_host(url.host or "")
 
     async def enter() -> web.Response:
         entrance.check(query.key)
@@ -89,7 +95,9 @@ async def by_token(service: Service, request: web.Request, form: Token) -> web.R
         return proof
 
     async def enter() -> web.Response:
-        proof = await service.part(Authenticator).attempt(request, form.token.strip(), check)
+        token = form.token.strip()
+        own = bool(TOKEN.fullmatch(token)) or "." not in token  # so no JWT
+        proof = await service.part(Authenticator).attempt(request, token, check, own=own)
         return await _admit(service, proof, form.page)
 
     return await _or_again(service, request, form.page, enter())
@@ -102,8 +110,10 @@ async def to_provider(service: Service, request: web.Request, query: Onward) -> 
     scope = " ".join(each for each in verifier.config.scopes if each != "offline_access")
 
     async def leave() -> web.Response:
-        provider = await asyncio.to_thread(verifier.provider)
-        reply = see(await asyncio.to_thread(provider.authorization_url, attempt, scope))
+        asked = _asking_provider.submit(
+            lambda: verifier.provider().authorization_url(attempt, scope)
+        )
+        reply = see(await asyncio.wrap_future(asked))
         kept = (attempt.state, attempt.nonce, attempt.verifier, quote(query.page, safe=""))
         _keep(service, reply, ":".join(kept), ATTEMPT_SECONDS)
         return reply
