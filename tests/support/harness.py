@@ -5,14 +5,16 @@ with Managed(tmp_path, {"agents": {...}}) as project:
     project.sandbox("app").exec("true")
 """
 
+import io
 import json
 import os
 import signal
 import subprocess
-from contextlib import ExitStack
+from contextlib import ExitStack, redirect_stdout
 from unittest import mock
 
 import exeat
+from exeat.cli import main
 from exeat.sandboxes.client.local import Local, manager_pid
 from tests.support.serve import Project
 
@@ -37,9 +39,10 @@ class Managed(Project):
         return [info.name for info in exeat.Sandbox.list(config=self.file)]
 
     def out(self, words, *options):
-        done = self.exeat(words, *options)
-        assert done.returncode == 0, done.stderr
-        return done.stdout.strip()
+        """In this process, which saves an interpreter's start."""
+        with redirect_stdout(io.StringIO()) as said:
+            assert main([*words.split(), "-c", str(self.file), *map(str, options)]) == 0
+        return said.getvalue().strip()
 
     def popen(self, words, *options, **streams):
         return subprocess.Popen(self.command(words, *options), env=self.env, **streams)

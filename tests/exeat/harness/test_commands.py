@@ -13,6 +13,9 @@ from subprocess import PIPE
 
 import pytest
 
+from exeat import ExeatError
+from exeat.config import load
+from exeat.trust import require_trusted
 from tests.support.programs import ROOT
 
 pytestmark = pytest.mark.slow
@@ -128,5 +131,5 @@ def test_what_comes_out_stays_in_its_folder(box, tmp_path):
 def test_a_configuration_that_was_copied_out_waits_for_trust(project, box, tmp_path, path):
     box.write("d/exeat.yaml", "version: 1\nagents: {a: {allow: ['*']}}\n")
     box.download(path, tmp_path / path)
-    done = project.exeat("sandbox list", "-c", tmp_path / "d/exeat.yaml")
-    assert (done.returncode, "exeat trust" in done.stderr) == (2, True), done.stderr
+    with pytest.raises(ExeatError, match="while a sandbox could write"):
+        require_trusted(load(tmp_path / "d/exeat.yaml"), project.home)

@@ -4,6 +4,7 @@ import asyncio
 import json
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
+from functools import partial
 
 import pytest
 from mcp import Client, StdioServerParameters
@@ -100,9 +101,10 @@ async def test_a_given_sandbox_stays_and_a_key_keeps_the_others(project):
 
 async def test_a_command_waits_for_a_person(project):
     async def waiting():
-        lines = await asyncio.to_thread(project.out, "approvals", "--format", "jsonl")
+        lines = project.out("approvals", "--format", "jsonl")
         return lines and json.loads(lines)
 
+    before = len(project.acts("exec_approval"))
     async with model_of(project, "--approval") as model:
         asking = asyncio.create_task(model.refused("run_command", command="touch denied"))
         case = await until(waiting, "the petition")
@@ -116,7 +118,7 @@ async def test_a_command_waits_for_a_person(project):
         asking = asyncio.create_task(model.out("ls; echo ran"))
         project.out("approvals approve", (await until(waiting, "the petition"))["id"])
         assert await asking == "ran\n"
-    outcomes = [each["outcome"] for each in project.acts("exec_approval")]
+    outcomes = [each["outcome"] for each in project.acts("exec_approval")[before:]]
     assert outcomes == ["approval_denied", "approved"]
 
 
@@ -136,7 +138,8 @@ def test_a_yes_is_for_what_was_shown_and_the_agents_that_were_there(project, box
     assert "| cd /\n" in shown and "| B='c d' 'A=/b' ls" in shown
 
 
-def test_silence_denies_and_so_does_a_command_too_long_to_show(project, box):
+def test_silence_denies_and_so_does_a_command_too_long_to_show(project, box, request):
+    request.addfinalizer(partial(project.write, project.config))
     project.write(project.config | {"approvals": {"timeout": "1s"}})
     with pytest.raises(exeat.Refusal, match="nobody approved"):
         box.exec("touch ran", approval=True)
