@@ -24,9 +24,18 @@ from tests.support.upstream import Upstream
 
 pytestmark = pytest.mark.slow
 
+# This takes the place of Playwright's list. Some would draw Chromium's own interface in extra
+# processes for each context; others start one more for each page, or call home.
+UNWANTED = [
+    *("WebUIOmniboxPopup", "WebUIOmniboxAimPopup", "SpareRendererForSitePerProcess"),
+    *("InitialWebUI", "WebUIReloadButton", "RenderDocument", "PaintHolding", "HttpsUpgrades"),
+    *("OptimizationHints", "MediaRouter", "Translate", "DestroyProfileOnBrowserClose"),
+]
 QUIET = [
     *("--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"),
     *("--disable-background-networking", "--disable-component-update"),
+    *("--renderer-process-limit=1", "--in-process-gpu", "--disable-software-rasterizer"),
+    f"--disable-features={','.join(UNWANTED)}",
 ]
 MARKUP = """"'></a></title><img src=x class=planted><script>alert(1)</script>"""
 
