@@ -10,6 +10,7 @@ import os
 import subprocess
 import sys
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -41,31 +42,28 @@ class Cost(NamedTuple):
     megabytes: float
 
 
-def measure(records: int) -> dict[str, Cost]:
-    with tempfile.TemporaryDirectory(prefix="proving-") as folder:
-        home = Path(folder) / "state"
-        records = fill(home, records)
-        key = public_text(local_key(home, "journal").public_key())
-        env = {"PYTHONPATH": str(ROOT), "EXEAT_HOME": str(home), "PATH": os.defpath}
+def measure(folder: Path, records: int) -> dict[str, Cost]:
+    """Of the log in `folder`, which it leaves compressed."""
+    home = folder / "state"
+    key = public_text(local_key(home, "journal").public_key())
+    env = {"PYTHONPATH": str(ROOT), "EXEAT_HOME": str(home), "PATH": os.defpath}
 
-        def audit(*words: str) -> Cost:
-            command = [sys.executable, "-c", _MEASURED, "audit", *words]
-            said = subprocess.check_output(command, cwd=folder, env=env, text=True)
-            seconds, used, peak = map(float, said.splitlines()[-1].split())
-            return Cost(records, seconds, 1e6 * used / records, peak * 1024 / 1e6)
+    def audit(*words: str) -> Cost:
+        command = [sys.executable, "-c", _MEASURED, "audit", *words]
+        said = subprocess.check_output(command, cwd=folder, env=env, text=True)
+        seconds, used, peak = map(float, said.splitlines()[-1].split())
+        return Cost(records, seconds, 1e6 * used / records, peak * 1024 / 1e6)
 
-        costs = {"verify": audit("verify")}
-        audit("prune", "--compress-after", "0s")
-        costs["verify, compressed"] = audit("verify")
-        costs["export, with its check"] = audit("export", "--output", "bundle")
-        costs["verify --bundle"] = audit("verify", "--bundle", "bundle", "--key", key)
-        return costs
+    costs = {"verify": audit("verify")}
+    audit("prune", "--compress-after", "0s")
+    costs["verify, compressed"] = audit("verify")
+    costs["export, with its check"] = audit("export", "--output", "bundle")
+    costs["verify --bundle"] = audit("verify", "--bundle", "bundle", "--key", key)
+    return costs
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(prog="python -m bench.proving", description=__doc__)
-    parser.add_argument("sizes", nargs="*", type=int, default=SIZES, metavar="RECORDS")
-    results = [measure(size) for size in sorted(parser.parse_args().sizes)]
+def report(results: Sequence[dict[str, Cost]]) -> bool:
+    """Prints a table, and says if the largest log kept to the cost of the smallest."""
     print("| Command | Records | Seconds | CPU a record, µs | Peak memory, MB |")
     print("|---|--:|--:|--:|--:|")
     missed = []
@@ -78,7 +76,17 @@ def main() -> int:
             missed.append(name)
     if missed:
         print(f"\nNot linear in time and flat in memory: {'; '.join(missed)}")
-    return 1 if missed else 0
+    return not missed
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m bench.proving", description=__doc__)
+    parser.add_argument("sizes", nargs="*", type=int, default=SIZES, metavar="RECORDS")
+    results = []
+    for size in sorted(parser.parse_args().sizes):
+        with tempfile.TemporaryDirectory(prefix="proving-") as folder:
+            results.append(measure(Path(folder), fill(Path(folder) / "state", size)))
+    return 0 if report(results) else 1
 
 
 if __name__ == "__main__":

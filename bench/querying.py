@@ -1,6 +1,6 @@
 """`exeat audit` beside DuckDB scanning the same journal as JSON Lines.
 
-    python -m bench.querying [RECORDS ...]
+    python -m bench.querying [--proving] [RECORDS ...]
 
 Both are timed as whole commands, on a warm page cache, and their answers must agree.
 """
@@ -17,6 +17,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from bench import proving
 from bench.errors import BenchError
 from bench.journals import fill
 from bench.processes import ROOT
@@ -92,10 +93,9 @@ def questions(since: int) -> Iterator[Question]:
     )
 
 
-def measure(folder: Path, size: int) -> Iterator[str]:
-    home, end = folder / "state", int(time.time())
-    records = fill(home, size, end=end)
-    start = time.perf_counter()
+def measure(folder: Path, records: int, end: int) -> Iterator[str]:
+    """Of the log in `folder`, whose last record is at about `end`."""
+    home, start = folder / "state", time.perf_counter()
     kibibytes = int(_output(folder, "-c", _REINDEX).split()[-1])
     yield (
         f"{records:,} records, {_megabytes(home / 'journal'):,.0f} MB. The index took"
@@ -119,13 +119,22 @@ def measure(folder: Path, size: int) -> Iterator[str]:
     yield ""
 
 
-def main(argv: Sequence[str] | None = None) -> None:
+def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m bench.querying", description=__doc__)
     parser.add_argument("sizes", nargs="*", type=int, default=SIZES, metavar="RECORDS")
-    for size in parser.parse_args(argv).sizes:
-        with tempfile.TemporaryDirectory(prefix="exeat-bench-") as folder:
-            for line in measure(Path(folder), size):
+    parser.add_argument(
+        "--proving", action="store_true", help="and bench.proving, on the same logs"
+    )
+    args, proofs = parser.parse_args(argv), []
+    for size in sorted(args.sizes):
+        with tempfile.TemporaryDirectory(prefix="exeat-bench-") as name:
+            folder, end = Path(name), int(time.time())
+            records = fill(folder / "state", size, end=end)
+            for line in measure(folder, records, end):
                 print(line, flush=True)
+            if args.proving:
+                proofs.append(proving.measure(folder, records))
+    return 1 if proofs and not proving.report(proofs) else 0
 
 
 def _timed(
@@ -163,4 +172,4 @@ def _megabytes(folder: Path) -> float:
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

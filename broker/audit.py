@@ -15,7 +15,7 @@ from typing import Any, BinaryIO
 import orjson
 
 from broker.database import NewerFormat, explained
-from broker.records import VERSION, lines
+from broker.records import CLIPPED, VERSION, lines
 from broker.writers import is_alive
 from policies.errors import Code, ExeatError
 
@@ -190,7 +190,7 @@ def _load(db: sqlite3.Connection, segment: int, path: Path, project: str | None)
 
 
 def _row(context: Record, decision: Record, outcome: Record | None, running: set[str]) -> AuditRow:
-    secrets = decision.get("secrets", ())
+    secrets = [each for each in decision.get("secrets", ()) if each != CLIPPED]
     request = ("protocol", "method", "host", "port", "path", "count")
     detail = decision.get("detail") or {}
     approver, approval_id = approval_of(detail)

@@ -14,6 +14,7 @@ MAX_PATH = 2048
 MAX_TEXT = 256
 MAX_ITEMS = 32
 MAX_DETAIL = 8192
+CLIPPED = "…"  # the last item of a list that was cut
 
 _SEAL = b'%b,"hash":"%b"}\n'
 _SEAL_SIZE = len(_SEAL % (b"", b"0" * 64))
@@ -91,7 +92,7 @@ def _plain(value: object, depth: int) -> object:
             pairs = islice(value.items(), MAX_ITEMS)
             return {_text(str(key), MAX_TEXT): _plain(item, depth - 1) for key, item in pairs}
         items = [_plain(item, depth - 1) for item in islice(value, MAX_ITEMS)]
-        return [*items, "…"] if len(value) > MAX_ITEMS else items
+        return [*items, CLIPPED] if len(value) > MAX_ITEMS else items
     return _text(str(value), MAX_TEXT)
 
 

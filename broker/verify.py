@@ -40,7 +40,7 @@ def verify_archive(
             if (head := archive.keys.head(entry.token, entry.number)) and head.state != "pruned":
                 found, _ = examine(archive, entry, head)
                 inspection.recorded.update(found.pruned if found.at_head == head.position else ())
-    for name in archive.shelf.strays():
+    for name in (*archive.shelf.strays(), *_planted(archive)):
         inspection.add("unregistered", name, "no signed head vouches for it")
     return inspection.finish(registered)
 
@@ -77,6 +77,16 @@ def _check(archive: Archive, entry: Entry, inspection: Inspection) -> None:
                 continue
         return inspection.examined(head, pin, found, finding)
     return None
+
+
+def _planted(archive: Archive) -> Iterator[str]:
+    """What is stored under a pruned head, but is not what a crash while pruning would leave."""
+    for number in sorted({number for number, _ in archive.shelf.holdings()}):
+        entry = archive.segment(number)
+        if entry and entry.state == "pruned" and (head := archive.keys.head(entry.token, number)):
+            sound = examine(archive, entry, head)[0].at_head == head.position
+            if not sound and number in dict(archive.shelf.holdings()):  # or it has just gone
+                yield entry.name
 
 
 def _first(lines: Iterator[bytes], size: int) -> Iterator[bytes]:

@@ -46,9 +46,24 @@ class LocalLog:
     def keys(self) -> PublicKeys:
         return self._archive.keys
 
-    def verify(self, checkpoint: BinaryIO | None, progress: Progress) -> Report:
+    def verify(
+        self, checkpoint: BinaryIO | None, progress: Progress, index: bool = False
+    ) -> Report:
         pins = Checkpoint(checkpoint, self.keys()) if checkpoint else None
-        return _with_checkpoint(verify_archive(self._archive, pins or (), progress), pins)
+        report = _with_checkpoint(verify_archive(self._archive, pins or (), progress), pins)
+        if index and report.ok:
+            from broker.search.comparison import compare  # not for a plain check to load
+            from broker.search.log import open_log as open_index
+            from exeat.auditing.local import local_log
+
+            home, postgres = state_home(), self._postgres
+            with (
+                closing(open_index(self._archive, home, postgres))
+                if postgres
+                else local_log(home) as log
+            ):
+                compare(log, report, progress)
+        return report
 
     def checkpoint(self) -> Iterator[bytes]:
         return write_checkpoint(self._archive)
@@ -73,13 +88,18 @@ class RemoteLog:
         jwks = self._client.get("/v1/proof/keys", bytes)
         return PublicKeys(keyfiles.parse_public_keys(jwks, "the broker's answer"))
 
-    def verify(self, checkpoint: BinaryIO | None, progress: Progress) -> Report:
+    def verify(
+        self, checkpoint: BinaryIO | None, progress: Progress, index: bool = False
+    ) -> Report:
         """A checkpoint is there to catch the broker, so then the records are checked here."""
-        if checkpoint is None:
-            return self._result("GET", "/v1/proof/verify", None, "report", Report, progress)
-        keys = self.keys()
-        with self._client.stream("GET", "/v1/proof/bundle", timeout=SILENCE) as reply:
-            return check_bundle(reply, 0, keys, checkpoint, progress)[0]
+        if checkpoint:
+            keys = self.keys()
+            with self._client.stream("GET", "/v1/proof/bundle", timeout=SILENCE) as reply:
+                report = check_bundle(reply, 0, keys, checkpoint, progress)[0]
+            if not (index and report.ok):
+                return report
+        path = "/v1/proof/verify?index=true" if index else "/v1/proof/verify"
+        return self._result("GET", path, None, "report", Report, progress)
 
     def checkpoint(self) -> Iterator[bytes]:
         with self._client.stream("GET", "/v1/proof/checkpoint") as reply:

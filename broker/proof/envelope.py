@@ -15,7 +15,7 @@ import orjson
 from broker.database import NewerFormat
 from broker.keyfiles import parse_public_keys, public_text
 from broker.proof.archive import Archive
-from broker.proof.keyring import PublicKeys
+from broker.proof.keyring import PublicKeys, sign
 from broker.records import MAX_LINE
 from policies.errors import ExeatError
 
@@ -40,13 +40,14 @@ class Sealer:
     def __init__(self, archive: Archive, kind: Kind) -> None:
         self._archive = archive
         self._kind = kind
+        self._key = archive.keys.signer()  # for both ends, though it be rotated between them
         self._digest = sha256()
 
     def opening(self, claims: Mapping[str, object]) -> bytes:
         keys = self._archive.keys
         about = {"v": VERSION, "iat": int(self._archive.clock())}
         trusted = {"keys": [public_text(key) for key in keys.public()]}
-        token = keys.sign(f"exeat-{self._kind}+jwt", {**about, **trusted, **claims})
+        token = sign(self._key, f"exeat-{self._kind}+jwt", {**about, **trusted, **claims})
         return self.add(line_of({"exeat": self._kind, "v": VERSION, "opening": token}))
 
     def add(self, data: bytes) -> bytes:
@@ -55,7 +56,7 @@ class Sealer:
 
     def seal(self, claims: Mapping[str, object]) -> bytes:
         about = {"v": VERSION, "sha256": self._digest.hexdigest()}
-        return line_of({"seal": self._archive.keys.sign(SEAL_TYPE, {**about, **claims})})
+        return line_of({"seal": sign(self._key, SEAL_TYPE, {**about, **claims})})
 
 
 class Envelope:
@@ -77,9 +78,12 @@ class Envelope:
             case _:
                 command = "export" if kind == "bundle" else kind
                 raise ExeatError(f"that is not a {kind}", f"`exeat audit {command}` writes one")
-        if (opening := keys.claims(token, f"exeat-{kind}+jwt")) is None:
+        signer, opening = keys.signer_of(token), keys.claims(token, f"exeat-{kind}+jwt")
+        if signer is None or opening is None:
             raise Unproven("it was not signed by the log's key")
         self.opening = opening
+        # Or a stolen, retired key could put its own records behind a real opening.
+        self._sealer = PublicKeys([signer])
         self.sealed: dict[str, Any] = {}
         # The present key vouches for those before it, so that a verifier needs only the one.
         vouched = (parse_public_keys(text.encode(), f"the {kind}") for text in opening["keys"])
@@ -92,7 +96,7 @@ class Envelope:
                 raise Unproven("it breaks off before its seal")
             self._digest.update(line)
             yield line
-        sealed = self.keys.claims(line[len(_SEAL) + 1 : -3].decode("latin-1"), SEAL_TYPE)
+        sealed = self._sealer.claims(line[len(_SEAL) + 1 : -3].decode("latin-1"), SEAL_TYPE)
         if sealed is None or sealed.get("sha256") != self._digest.hexdigest():
             raise Unproven("it was changed after it was sealed")
         if not line.endswith(b'"}\n') or self._line():

@@ -6,7 +6,8 @@ import os
 import sqlite3
 import threading
 from collections.abc import Callable, Generator, Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import contextmanager, suppress
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -92,6 +93,7 @@ class FileShelf:
             name
             for number, name in self._files()
             if not ((entry := self.entry(number)) and entry.name == name.removesuffix(".zst"))
+            or (name != entry.name and self._twins_differ(entry))
         )
 
     def holdings(self) -> Iterator[tuple[int, bool]]:
@@ -159,6 +161,19 @@ class FileShelf:
                     number = file.name.partition("-")[0][:18]
                     yield int(number) if number.isdecimal() else 0, file.name
 
+    def _twins_differ(self, entry: Entry) -> bool:
+        """Only the plain file is read while there are both, as a crash can leave them."""
+        plain, packed, _ = self._paths(entry)
+        try:
+            with plain.open("rb") as one, _unpacked(packed) as other:
+                return any(
+                    a != b for a, b in zip_longest(lines(one), lines(io.BufferedReader(other)))
+                )
+        except FileNotFoundError:
+            return False
+        except zstandard.ZstdError:
+            return True
+
     def _put(self, entry: Entry, data: bytes) -> None:
         """Over whatever a transaction that failed left after the signed end."""
         private_folder(self._folder)
@@ -176,8 +191,7 @@ class FileShelf:
         try:
             file = plain.open("rb")
         except FileNotFoundError:  # it is removed only once the other is whole
-            unpack = zstandard.ZstdDecompressor().stream_reader
-            with closing(unpack(packed.open("rb"), read_across_frames=True)) as stream:
+            with _unpacked(packed) as stream:
                 with suppress(zstandard.ZstdError):
                     stream.seek(offset)
                 yield io.BufferedReader(stream, 1 << 16)
@@ -217,6 +231,10 @@ class FileShelf:
                 db.executescript(_ADDITIONS)
             self._extended = True
         return self._connection()
+
+
+def _unpacked(path: Path) -> zstandard.ZstdDecompressionReader:
+    return zstandard.ZstdDecompressor().stream_reader(path.open("rb"), read_across_frames=True)
 
 
 def _private(path: str, flags: int) -> int:

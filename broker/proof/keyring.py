@@ -13,6 +13,11 @@ from broker.keyfiles import read_public_keys
 from broker.keys import key_folder, key_id, local_key, read_key, retired
 
 
+def sign(key: Ed25519PrivateKey, kind: str, claims: Mapping[str, object]) -> str:
+    headers = {"typ": kind, "kid": key_id(key.public_key())}
+    return jwt.encode(dict(claims), key, algorithm="EdDSA", headers=headers)
+
+
 class PublicKeys:
     def __init__(self, keys: Iterable[Ed25519PublicKey] = ()) -> None:
         self._keys = {key_id(key): key for key in keys}
@@ -22,12 +27,12 @@ class PublicKeys:
 
     def head(self, token: str, number: int) -> Head | None:
         """None unless one of these keys signed `token` as the head of segment `number`."""
-        key = self._signer_of(token)
+        key = self.signer_of(token)
         return verify_head(token, number, key) if key else None
 
     def claims(self, token: str, kind: str) -> dict[str, Any] | None:
         """None unless one of these keys signed `token` as a statement of this kind."""
-        if (key := self._signer_of(token)) is None:
+        if (key := self.signer_of(token)) is None:
             return None
         try:
             signed = jwt.PyJWS().decode_complete(token, key, algorithms=["EdDSA"])
@@ -36,7 +41,7 @@ class PublicKeys:
             return None
         return claims if signed["header"].get("typ") == kind else None
 
-    def _signer_of(self, token: str) -> Ed25519PublicKey | None:
+    def signer_of(self, token: str) -> Ed25519PublicKey | None:
         try:
             return self._named(jwt.get_unverified_header(token).get("kid", ""))
         except (jwt.PyJWTError, ValueError, RecursionError):
@@ -64,11 +69,6 @@ class JournalKeys(PublicKeys):
         if self._signer is None or self._signer[0] != stamp:
             self._signer = stamp, read_key(folder, "journal")
         return self._signer[1]
-
-    def sign(self, kind: str, claims: Mapping[str, object]) -> str:
-        key = self.signer()
-        headers = {"typ": kind, "kid": key_id(key.public_key())}
-        return jwt.encode(dict(claims), key, algorithm="EdDSA", headers=headers)
 
     def public(self) -> list[Ed25519PublicKey]:
         """The present one first. A broker's folder may be another than its local writers use."""

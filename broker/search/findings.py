@@ -2,8 +2,10 @@
 
 from collections import defaultdict, deque
 from collections.abc import Iterator
+from copy import deepcopy
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from itertools import islice, zip_longest
+from typing import Any, Literal, NamedTuple
 
 from broker.audit import rfc3339
 from broker.scope import Scope
@@ -17,7 +19,7 @@ LEARNING_SECONDS = 3600
 UPLOAD_BYTES, UPLOAD_TIMES = 1_000_000, 10
 USUAL_OF, USUAL_NEEDS, USUAL_DAYS = 1000, 10, 30
 MAX_IDS = 20
-MAX_OF_A_KIND = 1000  # the newest are kept
+MAX_OF_A_KIND = 1000  # trees share them evenly, and each keeps its newest
 
 _SECOND = 10**6
 _LEFT = "r.outcome <> 'refused' AND r.host <> 'exeat.internal'"
@@ -38,6 +40,14 @@ _SEVERITY: dict[FindingKind, Literal["high", "medium", "low"]] = {
 KINDS = tuple(_SEVERITY)
 
 type _Agent = tuple[str, str, str]  # issuer, project and path
+type _Tree = tuple[str, str]  # issuer and root
+
+
+class Past(NamedTuple):
+    """Where each tree had been before a time, so that one who asks often need not read it again."""
+
+    until: float
+    trees: dict[_Agent, tuple[str, int, set[str]]]  # the first sandbox, the first time, and hosts
 
 
 @dataclass(slots=True)
@@ -58,22 +68,44 @@ class _Case:
         return self
 
 
-def findings(db: Session, scope: Scope, since: float | None, until: float | None) -> list[Finding]:
+def findings(
+    db: Session, scope: Scope, since: float | None, until: float | None, past: Past | None = None
+) -> list[Finding]:
     """Newest first. What is usual is learnt from the scope's own requests, and no others."""
     window = Filter(since=since, until=until)
     start = round(max(0, min(since or 0, 2**38)) * _SECOND)
-    found: dict[FindingKind, deque[_Case]] = defaultdict(lambda: deque(maxlen=MAX_OF_A_KIND))
+    found: dict[FindingKind, dict[_Tree, deque[_Case]]] = defaultdict(_by_tree)
     for cases in (
         _marked(db, scope, window),
         _bursts(db, scope, window),
-        _new_hosts(db, scope, replace(window, since=None)),
+        _new_hosts(db, scope, start, until, past or Past(0, {})),
         _uploads(db, scope, window),
     ):
         for case in cases:
             if case.first >= start:
-                found[case.kind].append(case)
-    ordered = sorted((c for each in found.values() for c in each), key=lambda c: -c.last)
-    return [_finding(case) for case in ordered]
+                found[case.kind][_tree(case.agent)].append(case)
+    kept = (case for trees in found.values() for case in _shared(trees))
+    return [_finding(case) for case in sorted(kept, key=lambda case: -case.last)]
+
+
+def past_of(db: Session, scope: Scope, until: float) -> Past:
+    past = Past(until, {})
+    deque(_first_visits(db, scope, Filter(until=until), past), maxlen=0)
+    return past
+
+
+def _tree(agent: _Agent) -> _Tree:
+    return agent[0], agent[2].partition("/")[0]
+
+
+def _by_tree[T]() -> dict[_Tree, deque[T]]:
+    return defaultdict(lambda: deque(maxlen=MAX_OF_A_KIND))
+
+
+def _shared[T](trees: dict[_Tree, deque[T]]) -> list[T]:
+    """In turns, so that no agent or sidecar can hide another tree's findings behind its own."""
+    turns = zip_longest(*map(reversed, trees.values()))
+    return list(islice((each for turn in turns for each in turn if each), MAX_OF_A_KIND))[::-1]
 
 
 def _finding(case: _Case) -> Finding:
@@ -145,11 +177,29 @@ def _bursts(db: Session, scope: Scope, window: Filter) -> Iterator[_Case]:
             yield case
 
 
-def _new_hosts(db: Session, scope: Scope, window: Filter) -> Iterator[_Case]:
-    """New to the agent's whole tree, so that a fresh sub-agent or task is no way round it."""
+def _new_hosts(
+    db: Session, scope: Scope, start: int, until: float | None, past: Past
+) -> Iterator[_Case]:
+    new: dict[_Tree, deque[tuple[_Agent, int, str, int]]] = _by_tree()
+    window = Filter(since=past.until or None, until=until)
+    for visit in _first_visits(db, scope, window, deepcopy(past)):
+        if visit[3] >= start:
+            new[_tree(visit[0])].append(visit)
+    query = "SELECT id FROM search_requests WHERE time = ? AND +context = ? AND host = ?"
+    for agent, context, host, time in _shared(new):
+        summary = f"neither {_tree(agent)[1]} nor any agent below it had been there"
+        case = _Case("new_host", agent, host, summary, time)
+        yield case.add(time, db.run(query, (time, context, host))[0][0])
+
+
+def _first_visits(
+    db: Session, scope: Scope, window: Filter, past: Past
+) -> Iterator[tuple[_Agent, int, str, int]]:
+    """New to the agent's whole tree, so that a fresh sub-agent or task is no way round it.
+
+    It adds them to `past`.
+    """
     sql, values = of_requests(scope, window)
-    known: dict[_Agent, tuple[str, int, set[str]]] = {}  # first sandbox, first time, and hosts
-    new: deque[tuple[_Agent, int, str, int]] = deque(maxlen=MAX_OF_A_KIND)
     for issuer, project, path, sandbox, context, host, time in db.stream(
         "SELECT c.issuer, c.project, c.agent, c.sandbox, g.* FROM"
         " (SELECT r.context, r.host, min(r.time) AS earliest FROM search_requests r"
@@ -158,19 +208,14 @@ def _new_hosts(db: Session, scope: Scope, window: Filter) -> Iterator[_Case]:
         values,
     ):
         root = path.partition("/")[0]
-        first_sandbox, began, hosts = known.setdefault(
+        first_sandbox, began, hosts = past.trees.setdefault(
             (issuer, project, root), (sandbox, time, set())
         )
         if host in hosts:
             continue
         hosts.add(host)
         if sandbox != first_sandbox or time - began > LEARNING_SECONDS * _SECOND:
-            new.append(((issuer, project, path), context, host, time))
-    query = "SELECT id FROM search_requests WHERE time = ? AND +context = ? AND host = ?"
-    for agent, context, host, time in new:
-        summary = f"neither {agent[2].partition('/')[0]} nor any agent below it had been there"
-        case = _Case("new_host", agent, host, summary, time)
-        yield case.add(time, db.run(query, (time, context, host))[0][0])
+            yield (issuer, project, path), context, host, time
 
 
 def _uploads(db: Session, scope: Scope, window: Filter) -> Iterator[_Case]:

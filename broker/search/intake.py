@@ -10,12 +10,13 @@ from typing import Any
 from orjson import dumps, loads
 
 from broker.audit import CONTEXT, STATUS, Record, microseconds
-from broker.records import VERSION
+from broker.records import CLIPPED, VERSION
 from broker.search.schema import Session
 
 MAX_RECORD = 256 * 1024  # bytes of a decision, an outcome or a shipped act
 MAX_TEXT = 4096  # of a context's members
 MAX_ID = 80
+MAX_DEPTH = 64  # of nesting. Parsers give up at about 200, and then lose a whole page
 MAX_NUMBER = 2**53
 _FLUSH_BYTES = 4 * 2**20
 
@@ -100,6 +101,7 @@ class Intake:
             raise ValueError
         names = "[]"
         if secrets or query:
+            secrets = [each for each in secrets if each != CLIPPED]
             used = [name for name, _, _ in secrets]
             if "\0" in "".join(used + query):  # which also raises unless all are text
                 used = [name.replace("\0", r"\x00") for name in used]
@@ -107,7 +109,7 @@ class Intake:
         row = [
             *(self.seq, _time(record), self._context_numbers[record["context"]], host, names, 1),
             *(_OPEN if code is None else _refusal(code)),
-            *(its, at, protocol, method, port, path, dumps((query, secrets, detail)).decode()),
+            *(its, at, protocol, method, port, path, _json((query, secrets, detail))),
         ]
         self._requests.append(row)
         if code is None:
@@ -176,11 +178,23 @@ class Intake:
         ]
         rest = {key: value for key, value in record.items() if key not in ("type", "time", "hash")}
         row = self.seq, when, self._segment, number, act, *named, self._sidecar
-        self._new["search_acts"].append((*row, dumps(rest).decode()))
+        self._new["search_acts"].append((*row, _json(rest)))
 
 
 def _refusal(code: object) -> tuple[Any, ...]:
     return "refused", _text(code), STATUS.get(_text(code)), 0, 0, 0, "", None
+
+
+def _json(value: Any) -> str:
+    text = dumps(value).decode()
+    if len(text) > 2 * MAX_DEPTH and text.count("{") + text.count("[") > MAX_DEPTH:
+        level = [value]
+        for _ in range(MAX_DEPTH):
+            within = (each.values() if type(each) is dict else each for each in level)
+            level = [each for those in within for each in those if type(each) in (dict, list)]
+        if level:
+            raise ValueError
+    return text
 
 
 def _time(record: Record) -> int:

@@ -11,7 +11,7 @@ from broker.proof.archive import Archive
 from broker.scope import Scope
 from broker.search import indexer
 from broker.search.conditions import Clause, every, of_acts, of_requests
-from broker.search.findings import findings
+from broker.search.findings import Past, findings
 from broker.search.followers import outside
 from broker.search.indexer import Progress, state_of
 from broker.search.rows import ACTS, REQUESTS, act_row, request_row
@@ -165,10 +165,14 @@ class Log:
         return whole(self.archive, request_row(found[0][:-3]), *found[0][-3:]) if found else None
 
     def findings(
-        self, scope: Scope, since: float | None = None, until: float | None = None
+        self,
+        scope: Scope,
+        since: float | None = None,
+        until: float | None = None,
+        past: Past | None = None,
     ) -> list[Finding]:
-        """Newest first. It reads the scope's whole history, so don't ask on every tick."""
-        return self.read(lambda db: findings(db, scope, since, until))
+        """Newest first. It reads the scope's whole history, but for what `past` sums up."""
+        return self.read(lambda db: findings(db, scope, since, until, past))
 
     def sql(
         self,

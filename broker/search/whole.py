@@ -12,6 +12,7 @@ from broker.audit import CONTEXT, Record, microseconds, rfc3339
 from broker.chains import MAX_DEPTH, link_id
 from broker.proof.archive import Archive
 from broker.proof.shelf import Entry
+from broker.records import CLIPPED
 from broker.search.terms import LinkSeen, Row, Whole
 
 _UNREADABLE = (LookupError, TypeError, ValueError, AttributeError, OverflowError, OSError)
@@ -45,7 +46,7 @@ def _agrees(row: Row, context: Record, decision: Record) -> bool:
         told = {name: context[name] for name in CONTEXT}
         told |= {name: decision[name] for name in request if name in decision}
         told |= {"decision_id": decision["id"], "time": rfc3339(microseconds(decision["time"]))}
-        told |= {"secrets": [each[0] for each in decision.get("secrets", ())]}
+        told |= {"secrets": [each[0] for each in decision.get("secrets", ()) if each != CLIPPED]}
         told |= {"detail": decision.get("detail") or {}}
         if decision["code"]:
             told |= {"code": decision["code"], "decision": "deny"}

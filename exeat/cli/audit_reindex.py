@@ -1,7 +1,7 @@
 """Throw the log's index away, and build it anew from the journal.
 
-The index is not evidence. After `exeat audit verify` and this, every answer comes from records that
-were proved whole. One that is missing, damaged or of another version is built anew without asking.
+Do this when `exeat audit verify --index` finds that it was changed. One that is missing, damaged or
+of another version is built anew without asking.
 """
 
 import argparse

@@ -25,6 +25,7 @@ from policies.errors import ExeatError
 EXAMPLES = """\
   exeat audit verify
   EXEAT_HOME=/backup/exeat exeat audit verify
+  exeat audit verify --index
   exeat audit verify --checkpoint monday.checkpoint
   exeat audit verify --bundle audit.bundle.gz --key log.pub
 """
@@ -35,6 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     option("--checkpoint", type=Path, metavar="FILE", help="from `exeat audit checkpoint`")
     option("--bundle", type=Path, metavar="FILE", help="check this, in place of the log")
     option("--key", metavar="KEY", help="the bundle's public key: a file, or ed25519:…")
+    option("--index", action="store_true", help="also hold the index against the log; slower")
     option("--strict", action="store_true", help="exit 1 for an abandoned journal too")
     options.add_broker(parser)
 
@@ -43,12 +45,15 @@ def run(args: argparse.Namespace) -> int:
     if bool(args.bundle) != bool(args.key):
         hint = "get the key from the log's owner, and not by the way that the bundle came"
         raise ExeatError("--bundle and --key go together", hint)
+    if args.bundle and args.index:
+        raise ExeatError("a bundle has no index", "leave out --index or --bundle")
     with args.checkpoint.open("rb") if args.checkpoint else nullcontext() as checkpoint:
         if args.bundle:
             report, name = verify_file(args.bundle, _keys(args.key), checkpoint)
         else:
             report, name = _verify_log(args, checkpoint)
-    tell(report, name, ", and agrees with the checkpoint" if args.checkpoint else "")
+    held = " and ".join(f"the {each}" for each in ("checkpoint", "index") if getattr(args, each))
+    tell(report, name, held and f", and agrees with {held}")
     return 0 if report.ok and not (args.strict and report.abandoned) else 1
 
 
@@ -72,7 +77,9 @@ def tell(report: Report, name: str, more: str = "") -> None:
     if report.unlisted:
         print(f"And {report.unlisted:,} more.")
     name = printable(name)
-    if not report.ok:
+    if {finding.kind for finding in report.problems} == {"bad_index"}:
+        print(f"The {name} is whole, but its index gives other answers.")
+    elif not report.ok:
         print(f"The {name} is not whole: {counted(len(report.problems), 'problem')}.")
     elif name.startswith("audit log") and not (report.segments or report.pruned):
         print(f"There is no {name} yet, so there was nothing to verify.")
@@ -93,7 +100,7 @@ def _verify_log(args: argparse.Namespace, checkpoint: BinaryIO | None) -> tuple[
         config = None
         del args.config
     with open_log(options.broker_from(args, config), config) as log, shown("Verifying") as progress:
-        return log.verify(checkpoint, progress), log.name
+        return log.verify(checkpoint, progress, args.index), log.name
 
 
 def _keys(given: str) -> PublicKeys:

@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 
 from broker.proof.archive import Archive
 from broker.proof.shelf import Entry
+from broker.search.findings import Past, past_of
 from broker.search.followers import Follower, has_taken, waiting
 from broker.search.log import Log
 from exeat.outlets.events import Event
@@ -33,17 +34,27 @@ def next_events(log: Log, place: Place, kind: Followed, limit: int) -> tuple[lis
     return [Event(kind, row) for row in page.rows], page.cursor or ""
 
 
-def new_findings(log: Log, place: Place, found: Found) -> tuple[list[Event], Found]:
-    """Each UTC day is asked about by itself, as a finding's first request depends on the span."""
+def new_findings(
+    log: Log, place: Place, found: Found, past: Past | None
+) -> tuple[list[Event], Found, Past]:
+    """Each UTC day is asked about by itself, as a finding's first request depends on the span.
+
+    Give back the `Past` that it returns, and all before yesterday is read only once a day.
+    """
     today = time.time() // DAY * DAY
+    if past is None or past.until != today - DAY:
+        past = log.read(partial(past_of, scope=place.scope, until=today - DAY))
     spans = [(found.since, today - DAY), (today - DAY, today), (today, None)]
     events, recent = [], set()
     for since, until in (span for span in spans if span[1] is None or span[0] < span[1]):
-        its = [Event("findings", asdict(it)) for it in log.findings(place.scope, since, until)]
+        known = past if since >= past.until else None
+        its = [
+            Event("findings", asdict(it)) for it in log.findings(place.scope, since, until, known)
+        ]
         events += [event for event in reversed(its) if event.id not in found.sent]
         if since >= today - DAY:
             recent |= {event.id for event in its}
-    return events, Found(since=today - DAY, sent=recent)
+    return events, Found(since=today - DAY, sent=recent), past
 
 
 def lag(log: Log, place: Place) -> Lag:

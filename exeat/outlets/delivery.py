@@ -11,11 +11,12 @@ from typing import NamedTuple
 from urllib.parse import urlsplit
 
 import aiohttp
+import orjson
 
 from exeat import __version__
 from exeat.outlets import otlp
 from exeat.outlets.config import Collector, Format
-from exeat.outlets.events import Event, dumped
+from exeat.outlets.events import Event
 from exeat.outlets.ocsf import to_ocsf
 from exeat.terminal import printable
 from policies.disk import authorization
@@ -65,8 +66,8 @@ def _encoded(event: Event, form: Format) -> bytes:
     if form == "otlp":
         return otlp.log_record(event)
     if form == "ocsf":
-        return dumped(to_ocsf(event))
-    return dumped({"event": event.kind.removesuffix("s"), "event_id": event.id, **event.row})
+        return orjson.dumps(to_ocsf(event))
+    return orjson.dumps({"event": event.kind.removesuffix("s"), "event_id": event.id, **event.row})
 
 
 class Line:

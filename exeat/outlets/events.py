@@ -1,6 +1,5 @@
 """A request, an act or a finding on its way out, with what every format says of it."""
 
-import json
 from collections.abc import Mapping
 from datetime import UTC, datetime, timedelta
 from hashlib import sha256
@@ -28,7 +27,7 @@ class Event(NamedTuple):
                 f"{row['decision_id']}.{row['outcome']}" if unsettled else f"{row['decision_id']}"
             )
         if self.kind == "acts":
-            return "act-" + sha256(dumped(row)).hexdigest()[:32]
+            return "act-" + sha256(orjson.dumps(row)).hexdigest()[:32]
         return f"{self.finding_id}.{row['count']}"
 
     @property
@@ -52,10 +51,3 @@ class Event(NamedTuple):
 
 def microseconds(time: str) -> int:
     return (datetime.fromisoformat(time) - _EPOCH) // timedelta(microseconds=1)
-
-
-def dumped(value: object) -> bytes:
-    try:
-        return orjson.dumps(value)
-    except TypeError:  # a sidecar's `detail` may be nested deeper than orjson writes
-        return json.dumps(value, separators=(",", ":")).encode()

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from broker.database import STORE_ERRORS
+from broker.search.findings import Past
 from broker.search.log import Log
 from broker.search.terms import Behind
 from broker.stores.interface import Papers
@@ -55,6 +56,7 @@ class Forwarder:
         self._patience: float | None = None
         self._problem: str | None = None
         self._warning = self._surveyed = ""
+        self._past: Past | None = None
 
     async def once(self, patience: float) -> None:
         """Send what there is. Raises once the collector has failed for `patience` seconds."""
@@ -126,7 +128,9 @@ class Forwarder:
         source, place = self._source, await _blocking(self.bookmark.read)
         if "findings" in place.send and (end := await _blocking(source.end)) != self._surveyed:
             found = await _blocking(self.bookmark.found)
-            events, found = await _blocking(backlog.new_findings, source, place, found)
+            events, found, self._past = await _blocking(
+                backlog.new_findings, source, place, found, self._past
+            )
             await self._deliver(events)
             await _blocking(self.bookmark.note_found, found)
             self._surveyed = end

@@ -8,7 +8,7 @@ from typing import Any
 import orjson
 
 from exeat import __version__
-from exeat.outlets.events import Event, dumped, microseconds
+from exeat.outlets.events import Event, microseconds
 
 _INFO, _WARN, _ERROR = (9, "INFO"), (13, "WARN"), (17, "ERROR")
 _FINDINGS = {"low": _INFO, "medium": _WARN, "high": _ERROR}
@@ -35,7 +35,7 @@ def log_record(event: Event) -> bytes:
         for name, value in row.items()
         if name != "time" and value not in (None, "", [], {})
     }
-    return dumped(
+    return orjson.dumps(
         {
             "timeUnixNano": str(min(microseconds(row["time"]) * 1000, _LATEST)),
             "observedTimeUnixNano": str(time.time_ns()),
@@ -84,4 +84,6 @@ def _value(value: Any) -> dict[str, Any]:
             return {"doubleValue": value}
         case list() if all(isinstance(item, str) for item in value):
             return {"arrayValue": {"values": list(map(_value, value))}}
-    return {"stringValue": dumped(value).decode()}  # so that an agent can't choose keys or depth
+    return {
+        "stringValue": orjson.dumps(value).decode()
+    }  # so that an agent can't choose keys or depth

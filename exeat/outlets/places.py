@@ -5,13 +5,14 @@ from collections.abc import Callable, Sequence
 from hashlib import sha256
 from typing import Literal
 
+import orjson
 from pydantic import BaseModel, ValidationError
 
 from broker.scope import Scope
 from broker.stores.interface import Paper, Papers
 from exeat.config import Config
 from exeat.outlets.config import Kind
-from exeat.outlets.events import Event, dumped
+from exeat.outlets.events import Event
 from policies.errors import ExeatError
 
 MAX_ASIDE_BATCHES = 1000
@@ -82,7 +83,7 @@ class Bookmark:
         aside = self.read().aside | {name: len(events)}
         if len(aside) > MAX_ASIDE_BATCHES or sum(aside.values()) > MAX_ASIDE_RECORDS:
             return False
-        copies = [dumped(list(event)).decode() for event in events]
+        copies = [orjson.dumps(list(event)).decode() for event in events]
         self.papers.put(_ASIDE, f"{self.key}/{name}", {"v": 1, "events": copies})
         self.update(lambda place: {"aside": place.aside | {name: len(events)}})
         return True

@@ -23,6 +23,6 @@ def test_the_answers_are_compared(tmp_path, monkeypatch):
     monkeypatch.setattr(querying, "questions", lambda since: [right[0], wrong])
     lines = []
     with pytest.raises(BenchError, match="rows differ"):
-        lines.extend(querying.measure(tmp_path, 10_000))
+        lines.extend(querying.measure(tmp_path, fill(tmp_path / "state", 10_000), 0))
     assert lines[0].startswith("10,00")
     assert right[0].label in lines[-1]

@@ -5,8 +5,9 @@ import io
 import re
 import shlex
 import shutil
+import sqlite3
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 
 import httpx
 import pytest
@@ -17,8 +18,9 @@ from broker.verify import verify_archive
 from exeat import progress
 from exeat.cli import main
 from exeat.service.errors import Conflict
+from exeat.service.routes.audit import log_of
 from exeat.service.routes.proof import retain
-from tests.support.archives import Pen, paths, stored
+from tests.support.archives import Pen, context, paths, stored
 from tests.support.brokers import ROOT
 from tests.support.fleet import InProcess
 from tests.support.stores import StoreServers
@@ -58,6 +60,15 @@ def test_the_commands_in_the_docs(say, home):
     said = [say(line) for line in block.splitlines()]
     assert "is whole, and agrees with the checkpoint: 4 records in 2 segments" in said[2]
     assert "Nothing in the audit log" in said[4]
+
+
+def test_an_edited_index_is_caught(say, home):
+    assert "agrees with the index" in say("audit verify --index")
+    with closing(sqlite3.connect(home / "index/log.db")) as db, db:
+        db.execute("DELETE FROM search_acts WHERE agent = 'two'")
+    assert "BROKEN (bad_index): 00000002" in say("audit verify --index", exits=1)
+    say("audit reindex")
+    say("audit verify --index")
 
 
 def test_a_stranger_verifies_a_bundle_with_no_state(say, home, tmp_path):
@@ -157,6 +168,14 @@ class TestAtABroker:
         assert stored(fleet.service.archive, "audit_export")[-1]["by"].startswith("token:auditor")
         assert not (tmp_path / "state").exists()
 
+    def test_an_edited_index_is_caught(self, ask, fleet):
+        assert "every team" in ask("audit verify --index", "auditor", exits=2, teams=["web"])
+        assert "agrees with the index" in ask("audit verify --index", "auditor")
+        with log_of(fleet.service).index.writing(None) as db:
+            db.run("DELETE FROM search_requests WHERE path = '/ours'")
+        assert "bad_index" in ask("audit verify --index", "auditor", exits=1)
+        ask("audit reindex", "auditor")
+
     def test_a_teams_auditor_gets_no_other_teams_records(self, ask, tmp_path):
         assert "is whole" in ask("audit verify", "auditor", teams=["web"])
         assert "extract" in ask("audit export -o bundle", "auditor", teams=["web"])
@@ -178,13 +197,27 @@ class TestAtABroker:
 
     def test_the_brokers_own_file_reads_its_stores_directly(self, say, fleet, monkeypatch):
         monkeypatch.setenv("EXEAT_HOME", str(fleet.project.home))
-        assert "is whole" in say(f"audit verify -c {fleet.project.file}")
+        assert "is whole" in say(f"audit verify --index -c {fleet.project.file}")
+
+    def test_no_shipped_record_spoils_a_listing(self, ask, fleet):
+        deep = {}
+        for _ in range(250):
+            deep = {"a": deep}
+        pen = Pen(fleet.service.archive).requests()
+        act = {"type": "sandbox", "time": 1, "act": "exec", "deep": deep}
+        clipped = pen.decision("/clipped", secrets=[["key", "env:K", 1], "…"], clipped=True)
+        pen.write(pen.decision("/deep", detail=deep), act, clipped).ship("closed")
+        said = ask("audit", "auditor")
+        assert "/ours" in said and "/clipped" in said and "2 records left out" in said
+        ask("audit --acts", "auditor")
+        ask(f"audit show {clipped['id']}", "auditor")
 
     def test_only_the_identity_that_registered_a_writer_ships_it(self, ask, fleet, monkeypatch):
         mine, other = (fleet.client(token=fleet.enrolment(name)) for name in ("ci", "ci-2"))
         writer = mine.post("/v1/sidecar/writers", dict)["writer"]
         identity = fleet.service.stores.writers.get(writer).identity
-        pen = Pen(fleet.service.archive, identity, writer=writer).requests("/shipped")
+        pen = Pen(fleet.service.archive, identity, writer=writer)
+        pen.write(context(launched_by="token:ci"), pen.decision("/shipped"))
         for _ in range(2):
             with pytest.raises(Conflict, match="identity"):
                 other.post("/v1/sidecar/journal", Receipt, pen.shipment())

@@ -122,7 +122,7 @@ class Meddler:
 
     def change(self, number, change):
         entry = self._archive.segment(number)
-        data = change(b"".join(self._archive.shelf.read(entry)))
+        data = change(b"" if entry.state == "pruned" else b"".join(self._archive.shelf.read(entry)))
         self._archive.shelf.discard(entry)
         if not self._postgres:
             (self._home / "journal" / entry.name).write_bytes(data)

@@ -17,13 +17,16 @@ from broker.proof.report import Progress
 from broker.proof.retention import Tidied
 from broker.proof.shelf import BROKER
 from broker.proof.work import PruneOrder, Step
+from broker.search.comparison import compare
 from broker.verify import verify_archive
 from exeat.config.access import EVERY, Role
 from exeat.outlets.holds import collectors_hold
 from exeat.service.errors import Forbidden, TooMany, Unavailable
 from exeat.service.principal import Principal
+from exeat.service.routes.audit import log_of
 from exeat.service.routing import chore, route
 from exeat.service.service import Service
+from policies.model import Model
 from policies.units import format_duration
 
 AT_ONCE = 3  # readers of the whole log, on one replica
@@ -31,6 +34,11 @@ TIDY_SECONDS = 600
 _LINES = "application/x-ndjson"
 
 log = logging.getLogger(__name__)
+
+
+class Check(Model):
+    index: bool = False
+    """Also hold the index against the log. It needs an auditor of every team."""
 
 
 @dataclass
@@ -46,11 +54,18 @@ def keys(service: Service) -> dict[str, Any]:
 
 
 @route("GET", "/v1/proof/verify", to=Role.AUDITOR, produces=_LINES)
-async def verify(service: Service, request: web.Request) -> web.StreamResponse:
+async def verify(
+    service: Service, who: Principal, request: web.Request, query: Check
+) -> web.StreamResponse:
     """Check the whole log. Lines tell the progress, and the last has the report but no record."""
+    if query.index:
+        who.require(Role.AUDITOR)
 
     def work(progress: Progress) -> Step:
-        return Step(report=verify_archive(service.archive, progress=progress))
+        report = verify_archive(service.archive, progress=progress)
+        if query.index and report.ok:
+            compare(log_of(service), report, progress)
+        return Step(report=report)
 
     return await _in_steps(service, request, work)
 

@@ -1,18 +1,21 @@
 import gzip
 import io
 import re
+import shutil
 import subprocess
 import sys
 import tracemalloc
+from contextlib import closing
 
 import orjson
 import pytest
+import zstandard
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from broker.keyfiles import public_text
+from broker.proof.archive import open_archive
 from broker.proof.bundles import write_bundle
 from broker.proof.checkpoints import write_checkpoint
-from broker.proof.config import Retention
 from broker.proof.envelope import Sealer
 from broker.proof.keyring import PublicKeys
 from broker.proof.report import unwatched
@@ -57,7 +60,7 @@ def checked(archive, bundle, checkpoint=None, key=None):
 
 def held(archive, checkpoint):
     """The log and its bundle must be judged alike."""
-    problems = LocalLog(archive, "", Retention()).verify(opened(checkpoint), unwatched).problems
+    problems = LocalLog(archive, "", None, None).verify(opened(checkpoint), unwatched).problems
     assert checked(archive, exported(archive), checkpoint).problems == problems
     return kinds(problems)
 
@@ -90,6 +93,43 @@ def test_a_bundle_verifies_with_only_the_present_public_key(archive, pen, tmp_pa
     assert independently(archive, bundle, tmp_path).stdout == "whole: 12 records\n"
     stranger = Ed25519PrivateKey.generate().public_key()
     assert kinds(checked(archive, bundle, key=stranger).problems) == [("bad_bundle", None)]
+
+
+@on_files
+def test_a_retired_key_cannot_borrow_the_present_ones_opening(archive, home, tmp_path):
+    Pen(archive).requests("/a").ship("closed")
+    stolen = tmp_path / "stolen"
+    shutil.copytree(home / "keys", stolen / "keys")
+    rotate(home / "keys", "journal")
+    opening = exported(archive).splitlines(keepends=True)[0]
+    with closing(open_archive(stolen)) as forged:
+        Pen(forged).requests("/invented").ship("closed")
+        bundle = resealed(forged, opening + without(exported(forged), 0, 1))
+    assert kinds(checked(archive, bundle).problems) == [("bad_bundle", None)]
+    assert independently(archive, bundle, tmp_path).returncode == 1
+
+
+@on_files
+def test_an_export_outlasts_a_rotation(archive, pen, home):
+    pieces = write_bundle(archive, progress=lambda *_: rotate(home / "keys", "journal"))
+    key = archive.keys.public()[0]
+    assert checked(archive, b"".join(pieces), key=key).ok
+
+
+@on_files
+def test_a_compressed_twin_must_hold_the_same_records(archive, pen, home):
+    [packed] = home.glob("journal/00000002-*.zst")
+    records = b"".join(archive.lines(archive.segment(2)))
+    packed.with_suffix("").write_bytes(records)  # as a crash while compressing leaves it
+    assert verify_archive(archive).ok
+    packed.write_bytes(zstandard.compress(records.replace(b'"/b"', b'"/x"')))
+    [problem] = verify_archive(archive).problems
+    assert (problem.kind, problem.segment) == ("unregistered", packed.name)
+
+
+def test_no_records_can_be_planted_under_a_pruned_head(archive, pen, meddler):
+    meddler.change(1, lambda _: pen.data)
+    assert kinds(verify_archive(archive).problems) == [("unregistered", None)]
 
 
 def with_a_record_added(archive, bundle):

@@ -157,7 +157,7 @@ def test_only_sealed_segments_are_compressed_and_only_once(archive, aged):
 def test_a_crash_while_compressing_and_a_damaged_compressed_file(archive, aged, home):
     plain = home / "journal" / archive.segment(1).name
     packed = plain.with_suffix(".jsonl.zst")
-    packed.write_bytes(b"half")
+    plain.with_name(f".{plain.name}.new").write_bytes(b"half")
     assert verify_archive(archive).problems == []
     prune(archive, None, compress_after=DAY)
     assert (plain.exists(), verify_archive(archive).problems) == (False, [])

@@ -1,7 +1,7 @@
 """The thresholds. `tests/exeat/auditing` raises each kind with a real sidecar."""
 
 from broker.scope import Scope
-from broker.search.findings import BURST, MAX_IDS, USUAL_NEEDS
+from broker.search.findings import BURST, MAX_IDS, USUAL_NEEDS, past_of
 
 
 def found(log, *span):
@@ -61,6 +61,12 @@ def test_a_host_is_new_once_the_trees_first_hour_or_sandbox_is_over(log, scribe)
     assert found(log) == [("new_host", "lead/fresh", 1, early), ("new_host", "lead", 1, late)]
     assert found(log, scribe.now - 60) == [("new_host", "lead", 1, late)]
 
+    past = log.read(lambda db: past_of(db, Scope(), scribe.now - 60))
+    with log.index.writing(None) as db:  # so that it can't be read again
+        db.run(f"DELETE FROM search_requests WHERE time < {past.until * 1e6}")
+    for _ in range(2):
+        assert found(log, past.until, None, past) == [("new_host", "lead", 1, late)]
+
 
 def test_an_upload_is_set_against_what_came_before_it(log, scribe):
     with scribe:
@@ -81,3 +87,16 @@ def test_an_upload_is_set_against_what_came_before_it(log, scribe):
         ("large_upload", "lead/fresh", 1, fresh),
     ]
     assert found(log) == found(log, scribe.now - 60) == expected
+
+
+def test_one_tree_cannot_crowd_out_anothers_findings(log, scribe, monkeypatch):
+    monkeypatch.setattr("broker.search.findings.MAX_OF_A_KIND", 4)
+    with scribe:
+        for agent in ("quiet", "noisy"):
+            scribe.request(agent)
+        for agent in ("quiet", *(f"noisy/{number}" for number in range(15))):
+            scribe.request(agent, code="placeholder_misuse")
+            scribe.request(agent, host=f"{agent.replace('/', '.')}.test", sandbox="second")
+    for kind in ("placeholder_misuse", "new_host"):
+        agents = [agent for its, agent, _, _ in found(log) if its == kind]
+        assert agents == ["quiet", "noisy/12", "noisy/13", "noisy/14"]

@@ -9,6 +9,8 @@ from tests.support.scribe import NOON
 
 ALL = Scope()
 WEB = Scope("acme", frozenset({("local", "web")}))
+# The query itself always runs on SQLite.
+on_sqlite = pytest.mark.parametrize("replica", ["sqlite"], indirect=True)
 
 
 @pytest.fixture
@@ -40,6 +42,7 @@ def test_the_views_hold_the_rows_and_are_as_documented(filled):
         assert re.findall(r"`(\w+)`", line) == filled.sql(ALL, f"SELECT * FROM {view}").columns
 
 
+@on_sqlite
 def test_nothing_but_reading(filled, tmp_path):
     made = tmp_path / "made.db"
     for query in [
@@ -69,6 +72,7 @@ def test_another_teams_rows_are_not_there_to_be_found(filled):
     assert filled.sql(Scope("other"), "SELECT count(*) FROM requests").rows == [[0]]
 
 
+@on_sqlite
 def test_limits(filled, monkeypatch):
     endless = "WITH RECURSIVE n(x) AS (SELECT 1 UNION ALL SELECT x + 1 FROM n) SELECT {} FROM n"
     with pytest.raises(ExeatError, match=r"stopped after 0\.3 s"):

@@ -60,7 +60,7 @@ def test_each_finding_and_then_the_auditors_questions(world, project, ask):
     assert f"data not_allowed paste.test {BURST} {BURST}" in refused
     assert "large_upload" in flagged
     assert "whole" in verified
-    assert re.search(r"built anew.* lead/reviewer bytes .* yes .* revoke \S+ data", last)
+    assert re.search(r"agrees with the index.* lead/reviewer bytes .* yes .* revoke \S+ data", last)
 
 
 def test_the_ledger_agrees_after_a_kill_and_not_after_an_edit(world, project, ask):

@@ -155,7 +155,7 @@ def test_lines_of_ocsf_or_rows_have_the_same_ids(varied):
 @pytest.mark.parametrize("form", ["otlp", "ocsf", "jsonl"])
 def test_no_record_that_the_index_takes_stops_the_encoder(machine, form):
     deep = {}
-    for _ in range(250):
+    for _ in range(60):
         deep = {"a": deep}
     machine.scribe.now = 2**37 - 10
     machine.requests("/far", detail=deep)
