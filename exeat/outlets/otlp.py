@@ -84,6 +84,5 @@ def _value(value: Any) -> dict[str, Any]:
             return {"doubleValue": value}
         case list() if all(isinstance(item, str) for item in value):
             return {"arrayValue": {"values": list(map(_value, value))}}
-    return {
-        "stringValue": orjson.dumps(value).decode()
-    }  # so that an agent can't choose keys or depth
+    # As text, so that an agent can't choose keys or depth.
+    return {"stringValue": orjson.dumps(value).decode()}
