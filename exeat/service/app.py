@@ -165,7 +165,9 @@ class Api:
             raise Forbidden("this answers only as 127.0.0.1 or localhost")
         # Even where no credential is needed: another site must not sign a visitor in as somebody.
         site = request.headers.get("Sec-Fetch-Site", "none")
-        if request.method != "GET" and site not in ("same-origin", "none"):
+        # It may link to a page, but not to the API, where even a GET can be a recorded act.
+        is_link = request.method == "GET" and route.page
+        if not is_link and site not in ("same-origin", "none"):
             raise Forbidden("another site sent this request")
         try:
             who = await self._authenticate(request)

@@ -116,6 +116,13 @@ def test_no_action_is_taken_for_another_site(world, route):
     assert "Revoked" not in admin.get("/agents").text
 
 
+def test_another_site_may_link_to_a_page_but_not_start_an_export(world):
+    elsewhere = {"Sec-Fetch-Site": "cross-site"}
+    assert world.admin.get("/agents", elsewhere).status == 200
+    reply = world.admin.get("/v1/proof/bundle", elsewhere)
+    assert (reply.status, "another site" in reply.text) == (403, True)
+
+
 LISTINGS = ("/", "/log", "/log.csv", "/findings", "/findings/gravest", "/secrets", "/agents")
 
 
