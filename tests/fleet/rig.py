@@ -86,7 +86,7 @@ class Rig(ExitStack):
             self.started.append(self.enter_context(served))
             return Sandbox(self.api, served)
 
-        with ThreadPoolExecutor(len(tasks)) as pool:
+        with ThreadPoolExecutor(2) as pool:  # more at once would time out on a busy machine
             return list(pool.map(start, [self.machine(**where) for _ in tasks], tasks))
 
     def exeat(self, words, *options):
