@@ -185,6 +185,7 @@ class BlockAllowance:
             if time.monotonic() >= give_up:
                 reason = f"what is left of {obstacle.cap.path}'s budget is reserved elsewhere"
                 raise Refusal(Code.BUDGET_RESERVED, reason, "try again shortly", retry_after=1)
+            self.give_back()  # or those who wait hold each other up, each with too little
             await asyncio.sleep(RETRY)
 
     def _still_too_fast(self, now: _Needs) -> TooFast | None:

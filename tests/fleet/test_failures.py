@@ -23,7 +23,7 @@ def spent(rig):
     racers = rig.sidecars("racer", *(f"task-{number}" for number in range(8)))
     with loads(racers * 2, "/race", size=UPLOAD) as running:
         for load in running:
-            load.await_more(1, "budget_")
+            load.await_more(1, "budget_spent")
     for racer in racers[1:]:
         racer.served.process.terminate()
     for racer in racers[1:]:
