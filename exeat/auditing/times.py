@@ -73,6 +73,7 @@ def _parse(text: str, now: float, end: bool) -> float:
             return exact.replace(tzinfo=exact.tzinfo or zone).timestamp()
 
     words, clock = text.lower().replace(" at ", " "), None
+    words = re.sub(r"\bnoon$", "12pm", re.sub(r"\bmidnight$", "12am", words))
     if found := _CLOCK.search(words):
         words, clock = words[: found.start()], _clock(*found.groups())
     first, after = _days(words, datetime.fromtimestamp(now, zone).date(), bool(clock))
@@ -105,6 +106,11 @@ def _clock(*parts: str | None) -> tuple[int, int, int]:
 def _days(words: str, today: date, has_clock: bool) -> tuple[date, date]:
     """The first day that `words` name, and the day after the last."""
     words = re.sub(r"(?<=\d)(st|nd|rd|th)\b|,", " ", words).strip()
+    if words == "this week":
+        return (monday := today - _DAY * today.weekday()), monday + 7 * _DAY
+    if words in ("this month", "last month"):
+        within = today if words == "this month" else today.replace(day=1) - _DAY
+        words = f"{within:%Y-%m}"
     if words == "today" or (has_clock and not words):
         day = today
     elif words == "yesterday":

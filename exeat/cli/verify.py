@@ -7,7 +7,8 @@ one log, so all of it is checked, whatever the configuration. With --bundle it c
 
 import argparse
 import os
-from contextlib import nullcontext
+import re
+from contextlib import nullcontext, suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import BinaryIO
@@ -17,6 +18,8 @@ from broker.proof.bundles import is_extract
 from broker.proof.keyring import PublicKeys
 from broker.proof.report import Report
 from exeat.cli import options
+from exeat.config.document import MAX_BYTES
+from exeat.config.model import DEFAULT_FILE
 from exeat.progress import shown
 from exeat.proving import check_bundle, open_log
 from exeat.terminal import counted, note, paint, printable
@@ -96,11 +99,19 @@ def _verify_log(args: argparse.Namespace, checkpoint: BinaryIO | None) -> tuple[
     try:
         config = options.config_if_any(args)
     except ExeatError:
+        if _may_name_a_fleet(args.config or DEFAULT_FILE):  # or the wrong log would be called whole
+            raise
         note("the configuration can't be read, so it is passed over")
         config = None
         del args.config
     with open_log(options.broker_from(args, config), config) as log, shown("Verifying") as progress:
         return log.verify(checkpoint, progress, args.index), log.name
+
+
+def _may_name_a_fleet(path: Path) -> bool:
+    with suppress(OSError), path.open("rb") as file:
+        return bool(re.search(rb"\b(broker|stores)[\"']?\s*:", file.read(MAX_BYTES)))
+    return False
 
 
 def _keys(given: str) -> PublicKeys:

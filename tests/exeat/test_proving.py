@@ -62,6 +62,13 @@ def test_the_commands_in_the_docs(say, home):
     assert "Nothing in the audit log" in said[4]
 
 
+def test_a_broken_file_stops_verify_only_if_it_may_name_another_log(say, home, tmp_path):
+    (tmp_path / "exeat.yaml").write_text("version: 1\nagnets: {}\n")
+    assert "is whole" in say("audit verify")
+    (tmp_path / "exeat.yaml").write_text("version: 1\nbroker: {ulr: 'https://broker.test'}\n")
+    assert "ulr" in say("audit verify", exits=2)
+
+
 def test_an_edited_index_is_caught(say, home):
     assert "agrees with the index" in say("audit verify --index")
     with closing(sqlite3.connect(home / "index/log.db")) as db, db:
