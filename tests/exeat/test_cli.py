@@ -51,7 +51,7 @@ def test_the_manual_has_every_option(name):
     heading = name.replace("approvals list", "approvals")
     section = re.split(r"\n##+ ", re.split(rf"\n##+ (?:exeat )?{heading}\n", MANUAL)[1])[0]
     options = set(re.findall(r"^  (?:-\w, )?(--[\w-]+)", parser_for(name).format_help(), re.M))
-    common = {"--help", "--config", "--broker", "--broker-ca"}
+    common = {"--help", "--config", "--broker", "--broker-ca", "--manager", "--manager-ca"}
     assert {option for option in options if option not in section} <= common
 
 
