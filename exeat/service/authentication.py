@@ -26,6 +26,9 @@ THREADS = {"known": 8, "new": 4, "doubtful": 2}
 class Authenticator:
     def __init__(self, service: Service) -> None:
         self._service = service
+        self._count_failure = service.metrics.counter(
+            "failed_sign_ins_total", "Credentials that were refused."
+        )
         self._window = 0
         self._failures: Counter[str | None] = Counter()
         self._known: OrderedDict[str, None] = OrderedDict()
@@ -74,7 +77,7 @@ class Authenticator:
         except Unauthenticated:
             self._known.pop(key, None)
             self._failures[request.remote] += 1
-            self._service.metrics.add("failed_sign_ins_total", "Credentials that were refused.")
+            self._count_failure()
             raise
         self._known[key] = None
         self._known.move_to_end(key)

@@ -2,6 +2,8 @@
 
 import threading
 from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
 
 type _Labels = tuple[tuple[str, str], ...]
 
@@ -20,6 +22,11 @@ class Metrics:
         with self._lock:
             self._meanings[name], key = meaning, tuple(labels.items())
             self._samples[name][key] = self._samples[name].get(key, 0) + amount
+
+    def counter(self, name: str, meaning: str, **labels: str) -> Callable[[], None]:
+        """What adds one. It is shown from now on, or an alert on a rise would miss the first."""
+        self.add(name, meaning, 0, **labels)
+        return partial(self.add, name, meaning, 1, **labels)
 
     def set(self, name: str, meaning: str, value: float, **labels: str) -> None:
         with self._lock:

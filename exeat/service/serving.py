@@ -101,7 +101,8 @@ async def _doing(chores: list[Chore], service: Service) -> AsyncIterator[None]:
     stopping = asyncio.Event()
 
     async def repeat(chore: Chore) -> None:
-        last_problem = ""
+        name, last_problem = chore.work.__name__, ""
+        failed = service.metrics.counter("chore_failures_total", "Chores that failed.", chore=name)
         while True:
             with suppress(TimeoutError):
                 await asyncio.wait_for(stopping.wait(), chore.every)
@@ -110,8 +111,7 @@ async def _doing(chores: list[Chore], service: Service) -> AsyncIterator[None]:
                 await _once(chore.work, service)
                 last_problem = ""
             except Exception as error:
-                name = chore.work.__name__
-                service.metrics.add("chore_failures_total", "Chores that failed.", chore=name)
+                failed()
                 if repr(error) != last_problem:  # a store that is down says so once
                     known = isinstance(error, (ExeatError, *STORE_ERRORS))
                     log.error(
