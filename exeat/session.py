@@ -138,8 +138,8 @@ class Session:
 
     def refusal_summary(self) -> str:
         """What was refused and the rule that would allow it; empty if nothing was."""
-        caller = self.caller
-        return summarise(caller.refusals, caller.refused, ad_hoc=self.config.path is None)
+        caller, ad_hoc = self.caller, not (self.config.path or self.config.broker)
+        return summarise(caller.refusals, caller.refused, ad_hoc=ad_hoc)
 
     # What the station calls, to keep the chain in step with the clock and the configuration.
 

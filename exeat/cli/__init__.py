@@ -9,7 +9,7 @@ import io
 import os
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from importlib import import_module
 from pathlib import Path
 from typing import NamedTuple
@@ -175,6 +175,14 @@ def parser_for(name: str) -> argparse.ArgumentParser:
     return parser
 
 
+def _members(group: str) -> list[str]:
+    return [name for name in COMMANDS if name.startswith(f"{group} ")]
+
+
+def _rows(names: Iterable[str]) -> str:
+    return "\n".join(f"  {name:<19}{COMMANDS[name].summary}" for name in names)
+
+
 def _dispatch(words: list[str]) -> int:
     if words[:1] == ["help"] and words[1:]:
         words = [*words[1:], "--help"]
@@ -188,16 +196,20 @@ def _dispatch(words: list[str]) -> int:
 
             print(f"exeat {__version__}")
         case [] | ["--help" | "-h" | "help", *_]:
-            rows = (f"  {name:<19}{command.summary}" for name, command in COMMANDS.items())
-            print(_OVERVIEW.format(commands="\n".join(rows)), end="")
+            print(_OVERVIEW.format(commands=_rows(COMMANDS)), end="")
         case [option, *_] if option.startswith("-"):
             raise ExeatError(
                 "options follow the command",
                 "write the command first, as in `exeat audit verify -c FILE`",
             )
-        case [group, *_] if members := [name for name in COMMANDS if name.startswith(f"{group} ")]:
-            choices = " or ".join(f"`exeat {name}`" for name in members)
-            raise ExeatError(f"`exeat {group}` needs a second word", f"use {choices}")
+        case [group, "--help" | "-h", *_] if members := _members(group):
+            print(f"usage: exeat {group} COMMAND [options]\n\ncommands:\n{_rows(members)}")
+        case [group, *rest] if members := _members(group):
+            seconds = [name.removeprefix(f"{group} ") for name in members]
+            if rest and not rest[0].startswith("-"):
+                reason = f"`exeat {group}` has no command {rest[0]!r}"
+                raise ExeatError(reason, suggest(rest[0], seconds, "commands"))
+            raise ExeatError(f"`exeat {group}` needs a second word", f"use {', '.join(seconds)}")
         case _:
             raise ExeatError(
                 f"{words[0]!r} is not a command", suggest(words[0], COMMANDS, "commands")

@@ -54,6 +54,9 @@ def run(args: argparse.Namespace) -> int:
         config = load(file)
     else:
         config, home = config_if_any(args) or Config(default_project(Path.cwd())), state_home()
+        if url := os.environ.get("EXEAT_BROKER"):
+            reason = "EXEAT_BROKER names a broker, which keeps the log and has its console"
+            raise ExeatError(reason, f"open {url}, or unset the variable for this machine's log")
     if config.broker:
         reason = f"{config.named} joins a broker, which keeps its log and has its console"
         raise ExeatError(reason, f"open {config.broker.url}")

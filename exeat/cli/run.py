@@ -181,4 +181,6 @@ def _configuration(args: argparse.Namespace) -> Config:
             "--allow stands in for a configuration, so it can't go with --agent or -c",
             "add the host to the agent's `allow:`",
         )
+    if os.environ.get("EXEAT_BROKER"):
+        note("--allow joins no broker, so this run is in this machine's log and not the fleet's")
     return Config.ad_hoc(args.allow)

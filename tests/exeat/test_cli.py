@@ -28,6 +28,21 @@ def test_the_overview_lists_every_command(capsys):
     assert all(f"\n  {name} " in out for name in COMMANDS)
 
 
+@pytest.mark.parametrize("words", [["token", "--help"], ["help", "token"]])
+def test_a_groups_help_lists_its_commands(capsys, words):
+    assert main(words) == 0
+    listed = re.findall(r"^  (\w+ \w+)", capsys.readouterr().out, re.M)
+    assert listed == ["token new", "token list", "token revoke"]
+
+
+def test_what_stays_on_this_machine_says_so_when_a_broker_is_named(monkeypatch, capsys):
+    monkeypatch.setenv("EXEAT_BROKER", "https://broker.test")
+    assert main(["console", "--port", "-1"]) == 2
+    assert "fix: open https://broker.test" in capsys.readouterr().err
+    assert main(["run", "--allow", "a.test", "--runtime", "absent", "--", "true"]) == 2
+    assert "--allow joins no broker" in capsys.readouterr().err
+
+
 def test_the_version(capsys):
     assert main(["--version"]) == 0
     assert capsys.readouterr().out == f"exeat {exeat.__version__}\n"
@@ -59,6 +74,8 @@ def test_the_manual_has_every_option(name):
     ("words", "message"),
     [
         (["audti"], "did you mean audit?"),
+        (["sandbox", "ls"], "has no command 'ls'\n  fix: did you mean list?"),
+        (["token"], "needs a second word\n  fix: use new, list, revoke"),
         (["-c", "x.yaml", "audit"], "options follow the command"),
         (["check", "GET", "https://a.test"], "fix: write one with `exeat init`"),
         (["budget", "-c", "\x1b[2J"], "no configuration at \\x1b[2J"),

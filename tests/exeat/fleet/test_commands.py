@@ -50,6 +50,7 @@ def test_run_joins_by_the_environment_alone_and_its_token_is_out_of_reach(site):
     script = f"""
         {curl(site, "/run")}; cat token; env
         curl -fsS 'http://exeat.internal/delegates?format=sh' -d '{order}' >helper.sh
+        curl -sS -m 30 https://unlisted.test/
         . ./helper.sh; {curl(site, "/helper")}
     """
 
@@ -65,6 +66,7 @@ def test_run_joins_by_the_environment_alone_and_its_token_is_out_of_reach(site):
 
     done = run("--task", "run", "--", "sh", "-c", script)
     assert done.returncode == 0, done.stderr
+    assert "add to the allow rules of lead" in done.stderr  # --allow would leave the fleet
     assert [value for value in (token, REAL) if value in done.stdout] == []
     assert [each["Authorization"] for each in site.api.requests] == [f"Bearer {REAL}"] * 2
     rows = {row["path"]: row for row in site.rows(task="run", host="api.test")}
