@@ -2,11 +2,12 @@
 
 import asyncio
 import os
+import shlex
 import socket
 import time
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from aiohttp import web
@@ -88,7 +89,7 @@ async def serving(config: Config, local: Local, listen: str | None) -> AsyncIter
         reason = "a manager listens on TCP only if it has joined a broker, which checks the tokens"
         raise ExeatError(reason, "add `broker:`, or leave out sandboxes.listen")
     certificate = Certificate(tls) if address and tls else None
-    currency = Currency(config)
+    currency, explain = Currency(config), partial(_explain, config)
     for route in ROUTES:
         _ = route.adapters, route.wants  # now, and not in somebody's first claim
     async with AsyncExitStack() as stack:
@@ -99,12 +100,12 @@ async def serving(config: Config, local: Local, listen: str | None) -> AsyncIter
         server = Server(keeper := Keeper(station, manager, currency))
         stack.callback(asyncio.create_task(currency.follow(station)).cancel)
         if outer:
-            api = Api(ROUTES, keeper, Strangers(keeper), explain=_explain, recheck=REMEMBERED)
+            api = Api(ROUTES, keeper, Strangers(keeper), explain=explain, recheck=REMEMBERED)
             sites.push_async_callback((await server.listen(api, outer, certificate)).stop)
             server.url = url_of(outer, tls=bool(tls))
         if certificate:
             stack.callback(asyncio.create_task(_keep_fresh(certificate, station)).cancel)
-        api = Api(ROUTES, keeper, Neighbours(keeper), explain=_explain)
+        api = Api(ROUTES, keeper, Neighbours(keeper), explain=explain)
         sites.push_async_callback((await server.listen(api, _bind_unix(local))).stop)
         stack.callback(local.socket.unlink, missing_ok=True)  # who comes now waits for the next
         yield server
@@ -127,10 +128,11 @@ async def _keep_fresh(certificate: Certificate, station: Station) -> None:
             await asyncio.to_thread(certificate.refresh, tls)
 
 
-def _explain(error: Exception) -> ExeatError | None:
+def _explain(config: Config, error: Exception) -> ExeatError | None:
     if not isinstance(error, ExeatError):
         return None
     if "is not set [env:" in error.reason:  # exporting it, which is the usual hint, is not enough
-        error.hint = "export it, and restart the manager with `exeat sandbox serve --stop`"
+        which = f" -c {shlex.quote(str(config.path))}" if config.path else ""
+        error.hint = f"export it, and restart the manager with `exeat sandbox serve --stop{which}`"
     kind = _ON_THE_WIRE.get(type(error))
     return kind(error.reason, error.hint) if kind else None

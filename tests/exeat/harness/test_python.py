@@ -178,7 +178,7 @@ def test_each_mistake_has_its_own_error(project, box):
         (exeat.NotFound, "not attached", lambda: box.exec("true", agent="reviewer")),
         (exeat.NotFound, "no snapshot", lambda: box.remove_snapshot("..")),
         (exeat.OverLimit, "more than 20", lambda: box.write("big", bytes(30_000_000))),
-        (exeat.ExeatError, "serve --stop", lambda: project.sandbox(agent="keyless")),
+        (exeat.ExeatError, f"--stop -c {project.file}", lambda: project.sandbox(agent="keyless")),
         (exeat.ExeatError, "did you mean lead", lambda: project.sandbox(agent="leed")),
         (exeat.ExeatError, "outside the workspace", lambda: box.write("../x", "")),
         (exeat.ExeatError, "symbolic link", lambda: box.read_text("link")),
