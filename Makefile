@@ -15,8 +15,9 @@ fleet: .tools/fleet-installed
 	$(PYTHON) scripts/setup.py venv fleet
 	touch $@ .tools/installed
 
-test: lint .tools/system-installed
-	$(BIN)/pytest -n 2 --dist loadfile
+test:
+	$(MAKE) -j 2 .tools/system-installed lint
+	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 
 # The unit tests, and the conformance suite on one engine and one way in.
 quick: .tools/dev-installed .tools/programs-installed
@@ -46,7 +47,7 @@ wasm: .tools/dev-installed .tools/programs-installed
 	$(PYTHON) scripts/setup.py venv dev
 	touch $@ .tools/installed
 
-.tools/programs-installed: scripts/programs.txt
+.tools/programs-installed: scripts/programs.txt | .tools/dev-installed
 	$(PYTHON) scripts/setup.py programs
 	touch $@
 

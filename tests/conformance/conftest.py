@@ -5,6 +5,7 @@ way in (CONNECT, a whole URL, SOCKS5, or capture inside `exeat run`). `-k auto-c
 """
 
 from contextlib import ExitStack
+from pathlib import Path
 
 import pytest
 
@@ -15,6 +16,8 @@ from tests.conformance.harness.embedded import Embedded  # noqa: E402
 from tests.conformance.harness.gate import Gate  # noqa: E402
 from tests.conformance.harness.world import ENVIRONMENT, World  # noqa: E402
 from tests.support.serve import Project  # noqa: E402
+
+_gates = {}  # by door
 
 
 @pytest.fixture(params=each_door(), ids=str)
@@ -46,17 +49,25 @@ def _new_project(tmp_path_factory):
     return lambda config: Project(tmp_path_factory.mktemp("project"), config, ENVIRONMENT)
 
 
-@pytest.fixture(scope="session")
-def _gates():
-    gates = {}
-    yield gates
+@pytest.hookimpl(trylast=True)
+def pytest_runtest_teardown(nextitem):
+    """Idle sidecars still keep time, and a dozen of them would slow every later test."""
+    if nextitem is None or Path(__file__).parent not in nextitem.path.parents:
+        _stop_gates()
+
+
+def pytest_sessionfinish():
+    _stop_gates()
+
+
+def _stop_gates():
     with ExitStack() as stack:
-        for gate in gates.values():
-            stack.callback(gate.exeat.stop)
+        while _gates:
+            stack.callback(_gates.popitem()[1].exeat.stop)
 
 
 @pytest.fixture
-def gate(door, world, _gates, _new_project):
+def gate(door, world, _new_project):
     """The sidecar that all tests of this door share. It may log no fault of its own."""
     if door in _gates and not _gates[door].is_as_started:
         _gates.pop(door).exeat.stop()  # so that one test's failure is not every test's

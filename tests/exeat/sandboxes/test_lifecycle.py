@@ -93,7 +93,8 @@ async def test_snapshot_restore_and_fork(yard):
     await manager.fork("box", Order(owner=BY, name="now"))
     await manager.fork("box", Order(owner=BY, name="then"), "first")
     await yard.out("now", "echo three >>file")
-    assert await yard.out("then", "cat file ~/file; ls /tmp; pgrep sleep || true") == "one\nhome"
+    look = "cat file ~/file /tmp/file; pgrep sleep || true"
+    assert await yard.out("then", look) == "one\nhome"
     assert await yard.out("box", "cat file") == "two"
 
     waiting = await yard.start("box", "sleep 99")

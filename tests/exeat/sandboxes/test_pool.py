@@ -22,7 +22,8 @@ async def filled(yard):
 
 async def test_nothing_of_one_claimant_reaches_the_next(tmp_path, monkeypatch):
     config = pooled("echo built >file; (setsid sleep 99 &)") | {"agents": {"coder": {}}}
-    look = "cat file; find . ~ /tmp /dev/shm -type f; pgrep -x sleep || true"
+    # Not across mounts: where the checkout is under /tmp, its Python is seen there too.
+    look = "cat file; find . ~ /tmp /dev/shm -xdev -type f; pgrep -x sleep || true"
     async with Yard(tmp_path, monkeypatch, config) as yard:
         for _ in range(2):
             await filled(yard)
