@@ -175,7 +175,8 @@ def test_no_trace_of_the_token_is_in_the_sandbox_the_replies_or_the_state(story)
         echo url=https://FORGE | git credential fill >credential
         env >environment
         cat /proc/[0-9]*/environ /proc/[0-9]*/cmdline /proc/self/mountinfo >proc || true
-        find /etc /run /tmp /var /home /dev/shm -name .tools -prune -o -type f -exec cat {} + >files || true
+        find /etc /run /tmp /var /home /dev/shm -name .tools -prune -o \
+            -type f -exec cat {} + >files || true
     """
     done = story.shell("reviewer", script)
     found = {path.name: path.read_bytes() for path in (story.work / "found").iterdir()}
