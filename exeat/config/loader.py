@@ -13,7 +13,7 @@ from exeat.capabilities.catalogue import Catalogue, names
 from exeat.config import document
 from exeat.config.access import access_problems
 from exeat.config.document import MAX_BYTES, Node, Problem
-from exeat.config.model import DEFAULT_FILE, VERSION, Config, ConfigFile, default_project
+from exeat.config.model import DEFAULT_FILE, VERSION, Config, ConfigFile, PlainFile, default_project
 from exeat.config.problems import EMPTY, describe, failure, from_validation, problem_at
 from exeat.spelling import suggest
 from policies.errors import ExeatError
@@ -33,8 +33,9 @@ def load(path: str | os.PathLike[str] | None = None) -> Config:
         raise failure(path, [error.problem]) from None
 
     mistyped = {problem.line for problem in problems}
+    model = PlainFile if root.value.keys() <= PlainFile.model_fields.keys() else ConfigFile
     try:
-        file = ConfigFile.model_validate(root.value, context={"folder": folder})
+        file = model.model_validate(root.value, context={"folder": folder})
     except ValidationError as error:
         problems += [found for found in from_validation(error, root) if found.line not in mistyped]
     problems += [found for found in _cross_check(root) if found.line not in mistyped]
@@ -47,8 +48,10 @@ def load(path: str | os.PathLike[str] | None = None) -> Config:
     except AgentError as error:
         text = f"{error.reason}; {error.hint}"
         raise failure(path, [problem_at(root, ("agents", error.agent), text)]) from None
-    if unknown := list(
-        access_problems(file.teams, file.roles, file.identities, agents, file.issuers)
+    if isinstance(file, ConfigFile) and (
+        unknown := list(
+            access_problems(file.teams, file.roles, file.identities, agents, file.issuers)
+        )
     ):
         raise failure(path, [problem_at(root, at, text) for at, text in unknown])
     warnings = [Problem(root.locate(("agents", name))[0], "", text) for name, text in notes]

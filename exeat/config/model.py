@@ -42,8 +42,8 @@ DEFAULT_FILE = Path("exeat.yaml")
 AD_HOC_AGENT = "ad-hoc"
 
 
-class ConfigFile(Model):
-    """The top level of the file."""
+class PlainFile(Model):
+    """The sections that one sandbox on one machine needs. Its validator is quicker to build."""
 
     version: int
     project: Name | None = None
@@ -61,6 +61,18 @@ class ConfigFile(Model):
     confirmed_keys: ConfirmedKeys = ()
     prices: Prices | None = None
     tokenizer: TokenizerConfig | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _empty_sections(cls, data: dict[str, Any]) -> dict[str, Any]:
+        """A section whose lines are all commented out is the same as no section."""
+        known = cls.model_fields
+        return {key: value for key, value in data.items() if value is not None or key not in known}
+
+
+class ConfigFile(PlainFile):
+    """The top level of the file."""
+
     broker: BrokerLink | None = None
     service: ServiceConfig = Field(default_factory=ServiceConfig)
     stores: StoresConfig = Field(default_factory=StoresConfig)
@@ -72,13 +84,6 @@ class ConfigFile(Model):
     gateway: GatewayConfig = Field(default_factory=GatewayConfig)
     kubernetes: KubernetesConfig = Field(default_factory=KubernetesConfig)
     sandboxes: SandboxesConfig = Field(default_factory=SandboxesConfig)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _empty_sections(cls, data: dict[str, Any]) -> dict[str, Any]:
-        """A section whose lines are all commented out is the same as no section."""
-        known = cls.model_fields
-        return {key: value for key, value in data.items() if value is not None or key not in known}
 
 
 @dataclass(frozen=True, slots=True)
@@ -105,16 +110,17 @@ class Config:
     prices: Prices | None = None
     tokenizer: TokenizerConfig | None = None
     broker: BrokerLink | None = None
-    service: ServiceConfig = field(default_factory=ServiceConfig)
-    stores: StoresConfig = field(default_factory=StoresConfig)
+    # Made without their validators, which `exeat run` would build only to check defaults.
+    service: ServiceConfig = field(default_factory=ServiceConfig.model_construct)
+    stores: StoresConfig = field(default_factory=StoresConfig.model_construct)
     teams: dict[str, Team] = field(default_factory=dict)
     roles: tuple[RoleBinding, ...] = ()
     identities: tuple[IdentityRule, ...] = ()
-    retention: Retention = field(default_factory=Retention)
+    retention: Retention = field(default_factory=Retention.model_construct)
     collectors: dict[str, Collector] = field(default_factory=dict)
-    gateway: GatewayConfig = field(default_factory=GatewayConfig)
-    kubernetes: KubernetesConfig = field(default_factory=KubernetesConfig)
-    sandboxes: SandboxesConfig = field(default_factory=SandboxesConfig)
+    gateway: GatewayConfig = field(default_factory=GatewayConfig.model_construct)
+    kubernetes: KubernetesConfig = field(default_factory=KubernetesConfig.model_construct)
+    sandboxes: SandboxesConfig = field(default_factory=SandboxesConfig.model_construct)
     warnings: tuple[str, ...] = ()
 
     @property
