@@ -4,13 +4,21 @@ import atexit
 import gc
 import sys
 
+FIRST_COLLECTION, LATER_COLLECTIONS = 150_000, 20_000  # new objects; a start makes about 110,000
+
 
 def prepare() -> None:
     # Searching the imported modules for garbage, as they load and again at exit, finds none and
     # takes a sixth of a short command's time.
-    gc.set_threshold(20_000)
+    gc.set_threshold(FIRST_COLLECTION)
+    gc.callbacks.append(_collect_as_usual)
     atexit.register(gc.freeze)
     sys.unraisablehook = _unraisable
+
+
+def _collect_as_usual(_phase: str, _info: dict[str, int]) -> None:
+    gc.set_threshold(LATER_COLLECTIONS)
+    gc.callbacks.remove(_collect_as_usual)
 
 
 def _unraisable(report: "sys.UnraisableHookArgs") -> None:

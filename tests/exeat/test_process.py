@@ -1,0 +1,19 @@
+import subprocess
+import sys
+
+from tests.support.programs import ROOT
+
+
+def test_garbage_is_collected_as_usual_once_the_start_is_over():
+    script = """
+import gc, weakref
+from exeat import process
+process.prepare()
+class Loop:
+    def __init__(self): self.me = self
+first = weakref.ref(Loop())
+for _ in range(process.FIRST_COLLECTION): Loop()
+print(first() is None, gc.get_threshold()[0] == process.LATER_COLLECTIONS)
+"""
+    done = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True)
+    assert (done.stdout, done.stderr) == ("True True\n", "")
