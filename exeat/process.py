@@ -2,9 +2,13 @@
 
 import atexit
 import gc
+import os
 import sys
+from contextlib import suppress
 
 FIRST_COLLECTION, LATER_COLLECTIONS = 150_000, 20_000  # new objects; a start makes about 110,000
+
+_exit_code: int | None = None
 
 
 def prepare() -> None:
@@ -12,8 +16,25 @@ def prepare() -> None:
     # takes a sixth of a short command's time.
     gc.set_threshold(FIRST_COLLECTION)
     gc.callbacks.append(_collect_as_usual)
-    atexit.register(gc.freeze)
+    atexit.register(_leave)  # the first to be registered runs last
     sys.unraisablehook = _unraisable
+
+
+def ending(code: int) -> int:
+    """The program is about to exit with `code`."""
+    global _exit_code
+    _exit_code = code
+    return code
+
+
+def _leave() -> None:
+    """Skip the interpreter's teardown, in which freeing wasmtime's objects can crash ctypes."""
+    gc.freeze()
+    if _exit_code is not None:
+        for stream in filter(None, (sys.stdout, sys.stderr)):
+            with suppress(OSError, ValueError):
+                stream.flush()
+        os._exit(_exit_code)
 
 
 def _collect_as_usual(_phase: str, _info: dict[str, int]) -> None:

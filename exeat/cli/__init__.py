@@ -131,13 +131,18 @@ examples:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    if argv is None:
-        process.prepare()
+    if argv is not None:
+        return _run(argv)
+    process.prepare()
+    return process.ending(_run(sys.argv[1:]))
+
+
+def _run(argv: Sequence[str]) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # the locale may not be UTF-8
     try:
         try:
-            return _dispatch(list(sys.argv[1:] if argv is None else argv))
+            return _dispatch(list(argv))
         finally:
             sys.stdout.flush()
     except ExeatError as error:

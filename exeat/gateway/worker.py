@@ -123,4 +123,4 @@ def main(plan: str, control: str) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main(*sys.argv[1:]))
+    sys.exit(process.ending(main(*sys.argv[1:])))

@@ -17,3 +17,18 @@ print(first() is None, gc.get_threshold()[0] == process.LATER_COLLECTIONS)
 """
     done = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True)
     assert (done.stdout, done.stderr) == ("True True\n", "")
+
+
+def test_the_exit_runs_handlers_and_keeps_output_but_frees_nothing():
+    script = """
+import atexit, os, sys
+from exeat import process
+process.prepare()
+class Fragile:
+    def __del__(self, crash=os.abort): crash()
+kept = Fragile()
+atexit.register(print, "handled", end="")
+sys.exit(process.ending(3))
+"""
+    done = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (3, "handled")
