@@ -15,9 +15,10 @@ fleet: .tools/fleet-installed
 	$(PYTHON) scripts/setup.py venv fleet
 	touch $@ .tools/installed
 
+# Three workers for two cores, since many tests spend their time waiting.
 test:
 	$(MAKE) -j 2 .tools/system-installed lint
-	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
+	$(BIN)/pytest -n 3 --dist loadfile --no-loadscope-reorder
 
 # The unit tests, and the conformance suite on one engine and one way in.
 quick: .tools/dev-installed .tools/programs-installed
